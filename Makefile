@@ -1,0 +1,33 @@
+# `make test`, `make demo` and `make bench` each set up .venv first.
+# `make test PYTHON=python` uses an environment that already has everything.
+# TORCH names the build to install, such as TORCH=torch==2.11.0.
+
+TORCH ?= torch==2.13.0
+ifndef PYTHON
+PYTHON := .venv/bin/python
+SETUP := .venv/.ready
+endif
+
+BUNDLE := build/demo.bundle
+
+.PHONY: test demo bench
+
+test: $(SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 8
+
+demo: $(SETUP)
+	$(PYTHON) -m jitcache prebuild examples/kernels.toml --bundle $(BUNDLE)
+	$(PYTHON) -m jitcache ls --bundle $(BUNDLE)
+	JITCACHE_BUNDLE=$(BUNDLE) JITCACHE_FROZEN=1 $(PYTHON) examples/decode.py
+
+bench: $(SETUP)
+	$(if $(SETUP),$(PYTHON) -m pip install -q -e '.[bench]')
+	$(PYTHON) -m benchmarks
+
+.venv/.ready: pyproject.toml
+	python3 -m venv .venv
+	$(PYTHON) -m pip install -q '$(TORCH)' -e '.[dev,cu13]'
+	touch $@
