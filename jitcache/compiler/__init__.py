@@ -1,0 +1,1 @@
+"""Source in, cubin out. Nothing here needs a GPU or its driver."""

@@ -1,0 +1,28 @@
+"""Asks `probe.cuh` about a kernel, and reads its answer."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+PROBE_SOURCE = Path(__file__).with_suffix(".cuh").read_text()
+
+
+def question(entry: str, constants: Iterable[str]) -> str:
+    """Return the name expression to give NVRTC."""
+    values = "".join(f", (long long)({constant})" for constant in constants)
+    return f"jitcache_probe::report<decltype(jitcache_probe::describe({entry})){values}>"
+
+
+def read_types(mangled: str) -> list[tuple[str, str]]:
+    """Return each parameter's type and its base type."""
+    text = b"".join(int(word).to_bytes(8, "little") for word in re.findall(r"Ly(\d+)E", mangled))
+    names = [
+        name.decode(errors="replace").replace("__nv_bool", "bool").replace(" *", "*")
+        for name in re.findall(rb"\[with T = ([^\0]*)\]\0", text)
+    ]
+    bases = (re.sub(r"\b(const|volatile|__restrict__)\b ?", "", name) for name in names[1::2])
+    return list(zip(names[::2], bases, strict=True))
+
+
+def read_constants(mangled: str) -> list[int]:
+    return [int(value.replace("n", "-")) for value in re.findall(r"Lx(n?\d+)E", mangled)]

@@ -1,0 +1,78 @@
+"""A compiled variant, and the checksummed bytes that every store keeps it as."""
+
+import hashlib
+import json
+import struct
+from typing import Literal, NamedTuple
+
+from .variant import Value, describe, digest
+
+Origin = Literal["memory", "bundle", "disk", "remote", "compiled"]
+
+_PREFIX = struct.Struct("<32sI")  # SHA-256 of all that follows it; length of the description
+
+
+def name_key(name: str, params: dict[str, Value], arch: str) -> str:
+    """The key under which a variant is found without its source."""
+    return digest("name", name, sorted(params.items()), arch)
+
+
+class Argument(NamedTuple):
+    """One parameter of a kernel's C++ signature."""
+
+    type: str  # as the compiler spells it
+    base: str  # the same without cv-qualifiers, and with an enum as its integer type
+    offset: int
+    size: int
+
+
+class Cubin(NamedTuple):
+    """GPU machine code for one variant, with what is known about it."""
+
+    name: str
+    params: dict[str, Value]
+    arch: str
+    key: str  # covers the request, the toolchain and `computed_includes`
+    request: str  # covers the recipe, the source and its headers
+    recipe: str
+    toolchain: str
+    entry: str
+    symbol: str
+    defines: dict[str, str]
+    options: list[str]
+    files: dict[str, str]  # digests, by path from the source's folder
+    computed_includes: dict[str, str]  # likewise, for headers that only the compiler could find
+    signature: list[Argument]
+    constants: dict[str, int]
+    registers: int
+    stack_bytes: int
+    spill_bytes: int
+    shared_bytes: int  # static shared memory
+    log: str
+    data: bytes
+    origin: Origin
+
+    def __repr__(self) -> str:
+        return f"<Cubin {describe(self.name, self.params, self.arch)}, {self.origin}>"
+
+    def to_bytes(self) -> bytes:
+        """Serialise. Equal cubins give equal bytes, wherever they came from."""
+        fields = self._asdict()
+        del fields["data"], fields["origin"]
+        description = json.dumps(fields, separators=(",", ":")).encode()
+        body = struct.pack("<I", len(description)) + description + self.data
+        return hashlib.sha256(body).digest() + body
+
+    @classmethod
+    def from_bytes(cls, record: bytes, origin: Origin) -> "Cubin":
+        """Read what `to_bytes` wrote, and raise ValueError for anything else."""
+        try:
+            checksum, length = _PREFIX.unpack_from(record)
+            if hashlib.sha256(memoryview(record)[32:]).digest() != checksum:
+                raise ValueError("an entry fails its checksum")
+            end = _PREFIX.size + length
+            fields = json.loads(record[_PREFIX.size : end].decode())
+            fields["signature"] = [Argument(*argument) for argument in fields["signature"]]
+            return cls(**fields, data=record[end:], origin=origin)
+        except (struct.error, TypeError, KeyError) as error:
+            raise ValueError(f"an entry is malformed ({error})") from None

@@ -1,0 +1,129 @@
+"""A kernel template, and the variant that parameters and an architecture make of it."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from operator import index
+from typing import Any
+
+from .dtypes import find_dtype
+from .errors import UsageError
+
+Value = int | bool | str
+"""A parameter's value in canonical form: a string is a dtype's name or a C++ name."""
+
+PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
+_CPP_NAME = re.compile(r"(::)?[A-Za-z_][\w:<>,*&\- ]*", re.ASCII)
+_INTEGER = re.compile(r"-?(0|[1-9]\d*)", re.ASCII)
+
+
+def digest(*parts: object) -> str:
+    """Hash strings, numbers, and lists and tuples of them."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def canonical_params(params: Mapping[str, object]) -> dict[str, Value]:
+    """Give each value its one spelling, so that `bf16` and `torch.bfloat16` share a key."""
+    return {name: _canonical(name, params[name]) for name in sorted(params)}
+
+
+def _canonical(name: str, value: Any) -> Value:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        text = " ".join(value.split())
+        if dtype := find_dtype(text):
+            return dtype.name
+        if text in ("true", "false"):
+            return text == "true"
+        if _INTEGER.fullmatch(text):
+            return _canonical(name, int(text))
+        if _CPP_NAME.fullmatch(text) and text.count("<") == text.count(">"):
+            return text
+    elif hasattr(type(value), "__index__"):
+        try:
+            if -(2**63) <= index(value) < 2**64:
+                return int(value)
+        except TypeError:  # an array of several elements, or of floats
+            pass
+    elif dtype := find_dtype(value):
+        return dtype.name
+    raise UsageError(
+        f"parameter {name}={value!r} is not a 64-bit int, a bool, a dtype or a C++ type name"
+    )
+
+
+def _to_cpp(value: Value) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    dtype = find_dtype(value)
+    return dtype.cpp if dtype else str(value)
+
+
+def describe(name: str, params: Mapping[str, Value], arch: str) -> str:
+    """Name a variant in a message: `scale(BLOCK=256, T=float16) for sm_90a`."""
+    return f"{name}({', '.join(f'{key}={value}' for key, value in params.items())}) for {arch}"
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    """A kernel's description. `entry`, `defines` and `constants` may hold `{NAME}` placeholders."""
+
+    name: str
+    entry: str
+    path: str | None  # the source file, absolute; None where `text` is the source
+    text: str | None
+    defines: Mapping[str, str]
+    constants: Mapping[str, str]
+    include_dirs: tuple[str, ...]
+    options: tuple[str, ...]
+
+    def variant(self, arch: str, params: Mapping[str, object]) -> "Variant":
+        """Fill in the placeholders. `params` must name exactly those."""
+        texts = (self.entry, *self.defines.values(), *self.constants.values())
+        wanted = set(PLACEHOLDER.findall(" ".join(texts)))
+        if wanted != params.keys():
+            faults = [f"no placeholder is named {name}" for name in sorted(params.keys() - wanted)]
+            faults += (f"{{{name}}} has no value" for name in sorted(wanted - params.keys()))
+            raise UsageError(
+                f"{self.name}: {'; '.join(faults)} "
+                f"(its parameters: {', '.join(sorted(wanted)) or 'none'})"
+            )
+        values = canonical_params(params)
+
+        def fill(text: str) -> str:
+            return PLACEHOLDER.sub(lambda match: _to_cpp(values[match[1]]), text)
+
+        return Variant(
+            self,
+            values,
+            arch,
+            fill(self.entry),
+            {name: fill(text) for name, text in self.defines.items()},
+            {name: fill(text) for name, text in self.constants.items()},
+        )
+
+
+@dataclass(eq=False)
+class Variant:
+    """A template with its placeholders filled in, for one architecture."""
+
+    template: Template
+    params: dict[str, Value]
+    arch: str
+    entry: str
+    defines: dict[str, str]
+    constants: dict[str, str]
+
+    def __str__(self) -> str:
+        return describe(self.template.name, self.params, self.arch)
+
+    def for_arch(self, arch: str) -> "Variant":
+        return self if arch == self.arch else replace(self, arch=arch)
+
+    @property
+    def recipe(self) -> str:
+        """The digest of all that decides the cubin, apart from the sources and the compiler."""
+        tables = (sorted(table.items()) for table in (self.params, self.defines, self.constants))
+        return digest(self.entry, *tables, self.template.options, self.arch)
