@@ -1,0 +1,1 @@
+"""Where cubins are kept. Nothing here needs a compiler, a GPU or its driver."""
