@@ -1,0 +1,1 @@
+"""Loads and launches cubins. This package alone talks to the CUDA driver."""

@@ -1,0 +1,107 @@
+"""The CUDA driver: loaded on first use, with its failures as exceptions."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from ..errors import DriverError
+
+
+@cache
+def api() -> Any:
+    """Return cuda-python's driver module, initialised."""
+    from cuda.bindings import driver
+
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError as error:  # libcuda is not there
+        status = str(error).partition("\n")[0]
+    if status:
+        raise DriverError(
+            f"no usable GPU and driver ({getattr(status, 'name', status)}); "
+            "to compile or look up without one, pass arch="
+        )
+    return driver
+
+
+def failure(status: Any, doing: str) -> DriverError:
+    _, text = api().cuGetErrorString(status)
+    return DriverError(f"{doing} failed: {(text or b'').decode()} ({status.name})")
+
+
+def check(result: tuple[Any, ...], doing: str) -> Any:
+    """Return a driver call's value, or raise."""
+    if result[0]:
+        raise failure(result[0], doing)
+    return result[-1]
+
+
+@cache
+def device_attribute(device: int, name: str) -> int:
+    attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(api().cuDeviceGetAttribute(attribute, device), f"querying device {device}"))
+
+
+@cache
+def capability(device: int) -> tuple[int, int]:
+    major, minor = (device_attribute(device, f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+    return major, minor
+
+
+def context_device() -> int | None:
+    """Return the device of this thread's context, if it has one."""
+    status, device = api().cuCtxGetDevice()
+    return None if status else int(device)
+
+
+@cache
+def _primary_context(device: int) -> Any:
+    return check(api().cuDevicePrimaryCtxRetain(device), f"opening device {device}")
+
+
+@contextmanager
+def context_on(device: int) -> Iterator[None]:
+    """Run under a context on `device`: the thread's own if it is there, else the primary one.
+
+    A thread that had no context keeps the primary one, as it would with the CUDA runtime.
+    """
+    current = context_device()
+    if current is None:
+        check(api().cuCtxSetCurrent(_primary_context(device)), f"selecting device {device}")
+    if current in (None, device):
+        yield
+        return
+    check(api().cuCtxPushCurrent(_primary_context(device)), f"selecting device {device}")
+    try:
+        yield
+    finally:
+        api().cuCtxPopCurrent()
+
+
+def pointer_device(address: int) -> int | None:
+    """Return the device that holds this address, or None for host memory."""
+    kinds = api().CUpointer_attribute
+    status, memory = api().cuPointerGetAttribute(kinds.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
+    if status or int(memory) != int(api().CUmemorytype.CU_MEMORYTYPE_DEVICE):
+        return None
+    ordinal = api().cuPointerGetAttribute(kinds.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+    return int(check(ordinal, "locating an array"))
+
+
+def order_streams(first: int, then: int) -> None:
+    """Make later work on `then` wait for what `first` holds now."""
+    flags = api().CUevent_flags.CU_EVENT_DISABLE_TIMING
+    event = check(api().cuEventCreate(flags), "creating an event")
+    try:
+        check(api().cuEventRecord(event, first), "recording on an array's stream")
+        check(api().cuStreamWaitEvent(then, event, 0), "waiting for an array's stream")
+    finally:
+        api().cuEventDestroy(event)
+
+
+def capture_id(stream: int) -> int | None:
+    """Return the number of the graph capture that the stream is in, or None outside one."""
+    status, state, number, *_ = api().cuStreamGetCaptureInfo(stream)
+    check((status,), "querying a stream's capture")
+    return int(number) if state else None

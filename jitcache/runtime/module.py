@@ -1,0 +1,149 @@
+"""A cubin loaded on one device, and the launch configurations that are valid for it there."""
+
+import math
+from collections.abc import Sequence
+from operator import index
+from typing import Any
+
+from ..arch import compatible_archs
+from ..cubin import Cubin
+from ..errors import DriverError, UsageError
+from ..variant import describe
+from . import driver
+
+Dims = int | Sequence[int]
+
+_DEFAULT_SMEM_LIMIT = 48 * 1024
+_PORTABLE_CLUSTER = 8
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_CLUSTER = (16, 16, 16)
+
+# By cubin key. A library is never unloaded, because a CUDA graph may still hold its kernel.
+_kernels: dict[str, Any] = {}
+
+
+class Module:
+    """The kernel is held as a library's, which the driver loads into each context that uses it."""
+
+    def __init__(self, cubin: Cubin, device: int) -> None:
+        self.cubin, self.device = cubin, device
+        major, minor = driver.capability(device)
+        if cubin.arch not in compatible_archs(major, minor):
+            raise UsageError(f"{self} cannot run on device {device}, an sm_{major}{minor}")
+        cu = driver.api()
+        if cubin.key not in _kernels:
+            library = self._check(cu.cuLibraryLoadData(cubin.data, None, None, 0, None, None, 0))
+            kernel = self._check(cu.cuLibraryGetKernel(library, cubin.symbol.encode()))
+            _kernels.setdefault(cubin.key, kernel)
+        self._kernel = _kernels[cubin.key]
+        self.any_context = cu.CUfunction(int(self._kernel))
+        """A handle that launches in whichever context the stream belongs to."""
+        self.in_context()  # loads now, so that a cubin that cannot run fails here
+
+    def __str__(self) -> str:
+        return describe(self.cubin.name, self.cubin.params, self.cubin.arch)
+
+    def in_context(self) -> Any:
+        """Return the handle for this thread's context alone, which launches a little faster."""
+        with driver.context_on(self.device):
+            return self._check(driver.api().cuKernelGetFunction(self._kernel))
+
+    def configure(
+        self,
+        stream: int,
+        grid: Dims,
+        block: Dims | None,
+        smem: int | None,
+        cluster: Dims | None,
+        pdl: bool,
+        cooperative: bool,
+    ) -> Any:
+        """Check a launch's shape and return its CUlaunchConfig."""
+        cu, constants = driver.api(), self.cubin.constants
+        config = cu.CUlaunchConfig()
+        config.hStream = stream
+        grid = self._dims("grid", grid, _MAX_GRID)
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        block = self._dims("block", constants.get("block") if block is None else block, _MAX_BLOCK)
+        config.blockDimX, config.blockDimY, config.blockDimZ = block
+        config.sharedMemBytes = self._allow_smem(constants.get("smem", 0) if smem is None else smem)
+
+        attributes = []
+        if cluster is not None:
+            attributes.append(attribute := _attribute("CLUSTER_DIMENSION"))
+            dims = attribute.value.clusterDim
+            dims.x, dims.y, dims.z = self._allow_cluster(cluster, grid)
+        if pdl and driver.capability(self.device) >= (9, 0):  # older GPUs run in plain order
+            attributes.append(attribute := _attribute("PROGRAMMATIC_STREAM_SERIALIZATION"))
+            attribute.value.programmaticStreamSerializationAllowed = 1
+        if cooperative:
+            attributes.append(attribute := _attribute("COOPERATIVE"))
+            attribute.value.cooperative = 1
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+    def relaunch(self, status: Any, config: Any, table: int, handle: Any) -> None:
+        """Retry a launch that failed for want of the right context; raise for any other cause."""
+        cu = driver.api()
+        if handle is not self.any_context or driver.context_device() != self.device:
+            with driver.context_on(self.device):
+                (status,) = cu.cuLaunchKernelEx(config, self.any_context, table, 0)
+        if not status:
+            return
+        threads = config.blockDimX * config.blockDimY * config.blockDimZ
+        name = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        unknown, most = cu.cuKernelGetAttribute(name, self._kernel, self.device)
+        if not unknown and threads > most:
+            raise UsageError(f"{self}: block has {threads} threads, and it allows at most {most}")
+        raise driver.failure(status, f"launching {self}")
+
+    def _dims(self, name: str, value: Any, most: tuple[int, int, int]) -> tuple[int, int, int]:
+        try:
+            dims = [*map(index, value)] if isinstance(value, Sequence) else [index(value)]
+        except TypeError:
+            dims = []
+        if not 1 <= len(dims) <= 3:
+            raise UsageError(f"{self}: {name} must be one to three integers, not {value!r}")
+        x, y, z, *_ = *dims, 1, 1
+        if not (0 < x <= most[0] and 0 < y <= most[1] and 0 < z <= most[2]):
+            raise UsageError(f"{self}: {name}={value!r} must lie between 1 and {most}")
+        return x, y, z
+
+    def _allow_smem(self, smem: Any) -> int:
+        static = self.cubin.shared_bytes
+        most = driver.device_attribute(self.device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
+        if not (hasattr(smem, "__index__") and 0 <= smem <= most):
+            raise UsageError(f"{self}: smem={smem!r} must be 0 to {most} bytes on this GPU")
+        if smem + static > _DEFAULT_SMEM_LIMIT:
+            self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", most)
+        return int(smem)
+
+    def _allow_cluster(self, cluster: Dims, grid: tuple[int, int, int]) -> tuple[int, int, int]:
+        dims = self._dims("cluster", cluster, _MAX_CLUSTER)
+        if driver.capability(self.device) < (9, 0):
+            raise UsageError(f"{self}: clusters need a GPU of compute capability 9.0 or later")
+        if any(blocks % size for blocks, size in zip(grid, dims, strict=True)):
+            raise UsageError(f"{self}: the grid {grid} must be a multiple of the cluster {dims}")
+        if math.prod(dims) > _PORTABLE_CLUSTER:
+            self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+        return dims
+
+    def _set(self, name: str, value: int) -> None:
+        cu = driver.api()
+        attribute = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+        self._check(cu.cuKernelSetAttribute(attribute, value, self._kernel, self.device))
+
+    def _check(self, result: tuple[Any, ...]) -> Any:
+        if result[0]:
+            error = driver.failure(result[0], f"loading {self}")
+            raise DriverError(f"{error}; it was built by {self.cubin.toolchain}")
+        return result[-1]
+
+
+def _attribute(name: str) -> Any:
+    cu = driver.api()
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+    return attribute
