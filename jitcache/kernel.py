@@ -1,0 +1,159 @@
+"""Kernel: a CUDA C++ template that can be compiled and launched."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Self, TypedDict, Unpack
+
+from .arch import parse_arch
+from .cubin import Cubin
+from .errors import UsageError
+from .registry import Registry, default_registry
+from .runtime.frameworks import current_archs
+from .runtime.function import Function
+from .settings import StrPath
+from .variant import PLACEHOLDER, Template
+
+_ENTRY_NAME = re.compile(r"(?:::)?(?:\w+::)*(\w+)\s*(?:<.*>)?", re.DOTALL)
+_NAME = re.compile(r"\w[\w.\-]*")
+
+# NVRTC options that would get around the key or give no cubin, and what to say of them.
+_REFUSED_OPTIONS = {
+    r"-I|--?include-path": "use include_dirs",
+    r"--?(arch|gpu-architecture)\b": "pass arch when compiling",
+    r"--?(\w+-)?pch\b": "precompiled headers can serve stale code",
+    r"--?(dlto|dlink-time-opt|optix-ir)\b": "it gives no cubin",
+}
+
+
+class KernelOptions(TypedDict, total=False):
+    name: str | None
+    defines: Mapping[str, object]
+    constants: Mapping[str, str]
+    include_dirs: Iterable[StrPath]
+    options: Iterable[str]
+    registry: Registry | None
+
+
+class Kernel:
+    """A kernel template. Nothing is read or compiled before it is needed.
+
+    Args:
+        source: The `.cu` file.
+        entry: The kernel's C++ name, with a `{NAME}` placeholder for each parameter.
+        name: What `lookup` and the command line call it; by default the entry's bare name.
+        defines: Macros. Their values may hold placeholders.
+        constants: C++ constant expressions, which the compile evaluates into `Cubin.constants`.
+            Those named `block` and `smem` become the launch's defaults.
+        include_dirs: Folders searched for headers, after the source's own.
+        options: Further NVRTC options.
+        registry: Where to find and keep cubins; by default the process's registry.
+    """
+
+    def __init__(self, source: StrPath, entry: str, **keywords: Unpack[KernelOptions]) -> None:
+        folder, filename = os.path.split(os.fspath(source))
+        if "\n" in folder + filename:
+            raise UsageError("Kernel takes a file's path; for source text use Kernel.from_source")
+        self._describe(os.path.join(os.path.realpath(folder), filename), None, entry, **keywords)
+
+    @classmethod
+    def from_source(cls, text: str, entry: str, **keywords: Unpack[KernelOptions]) -> Self:
+        """Make a kernel from source held in a string. Its headers come from `include_dirs`."""
+        kernel = cls.__new__(cls)
+        kernel._describe(None, text, entry, **keywords)
+        return kernel
+
+    def _describe(
+        self,
+        path: str | None,
+        text: str | None,
+        entry: str,
+        *,
+        name: str | None = None,
+        defines: Mapping[str, object] = {},
+        constants: Mapping[str, str] = {},
+        include_dirs: Iterable[StrPath] = (),
+        options: Iterable[str] = (),
+        registry: Registry | None = None,
+    ) -> None:
+        entry = entry.strip().removeprefix("&")
+        self._template = Template(
+            name=_checked_name(name, entry),
+            entry=entry,
+            path=path,
+            text=text,
+            defines={_macro_name(key): _macro_value(key, value) for key, value in defines.items()},
+            constants=dict(constants),
+            include_dirs=tuple(map(os.path.realpath, _as_list(include_dirs))),
+            options=tuple(map(_checked_option, _as_list(options))),
+        )
+        self._registry = registry
+        self._functions: dict[tuple[object, ...], Function] = {}
+
+    @property
+    def name(self) -> str:
+        return self._template.name
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self._template.entry} in {self._template.path or 'a string'}>"
+
+    def compile(self, /, *, arch: str | None = None, **params: object) -> Cubin:
+        """Return the variant's cubin, from a store or newly compiled.
+
+        With `arch` it needs no GPU and no driver; without, the target is the current device. The
+        files are read on every call, so an edit is never missed.
+        """
+        archs = current_archs() if arch is None else [parse_arch(arch)]
+        return (self._registry or default_registry())._get(self._template, params, archs)
+
+    def specialize(self, /, *, arch: str | None = None, **params: object) -> Function:
+        """Return the variant ready to launch, for the current device unless `arch` is given.
+
+        A repeated call is a dictionary lookup that reads no file.
+        """
+        registry = self._registry or default_registry()
+        call = (registry, arch, *params.items(), *map(type, params.values()))
+        try:
+            return self._functions[call]
+        except (KeyError, TypeError):
+            arch = None if arch is None else parse_arch(arch)
+        function = Function(partial(registry._get, self._template, params), arch)
+        return self._functions.setdefault(call, function)
+
+
+def _as_list(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | os.PathLike) else list(values)
+
+
+def _checked_name(name: str | None, entry: str) -> str:
+    if name is None:
+        match = _ENTRY_NAME.fullmatch(entry)
+        if not match:
+            raise UsageError(f"no name can be taken from the entry {entry!r}: pass name=")
+        return match[1]
+    if not _NAME.fullmatch(name):
+        raise UsageError(f"the name {name!r} may hold only letters, digits, '_', '.' and '-'")
+    return name
+
+
+def _macro_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*(\([\w, .]*\))?", name):
+        raise UsageError(f"{name!r} is not a macro name")
+    return name
+
+
+def _macro_value(name: str, value: object) -> str:
+    text = "1" if value is None else str(int(value) if isinstance(value, bool) else value)
+    if "\n" in text or text.endswith("\\"):
+        raise UsageError(f"the define {name} must fit on one line")
+    return text
+
+
+def _checked_option(option: str) -> str:
+    for pattern, reason in _REFUSED_OPTIONS.items():
+        if re.match(pattern, option.strip()):
+            raise UsageError(f"the option {option!r} is not allowed: {reason}")
+    if PLACEHOLDER.search(option):
+        raise UsageError(f"the option {option!r} holds a placeholder: use defines for those")
+    return option
