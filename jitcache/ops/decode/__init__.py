@@ -1,0 +1,1 @@
+"""Decode attention: one new token for each request."""

@@ -1,0 +1,46 @@
+// Names and small helpers that every kernel uses.
+#pragma once
+
+#define INLINE __device__ __forceinline__
+
+namespace jc {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr int warp_size = 32;
+constexpr u32 whole_warp = 0xffffffff;
+
+template <class A, class B> constexpr bool same_type = false;
+template <class A> constexpr bool same_type<A, A> = true;
+
+template <bool Condition, class Then, class Else> struct Choose { using type = Then; };
+template <class Then, class Else> struct Choose<false, Then, Else> { using type = Else; };
+
+INLINE constexpr int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+
+INLINE int lane_id() { return threadIdx.x % warp_size; }
+
+// The shuffle tells the compiler that the result is uniform across the warp.
+INLINE int warp_id() { return __shfl_sync(whole_warp, threadIdx.x / warp_size, 0); }
+
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+INLINE int warp_inclusive_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < warp_size; distance *= 2) {
+    const int before = __shfl_up_sync(whole_warp, value, distance);
+    if (lane_id() >= distance) value += before;
+  }
+  return value;
+}
+
+// A hint that reads nothing, so it may come before `wait_for_previous_kernel`.
+INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace jc

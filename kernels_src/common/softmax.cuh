@@ -1,0 +1,40 @@
+// The running statistics of a softmax that sees its logits a few at a time. Logits are in base 2.
+#pragma once
+
+#include "numeric.cuh"
+
+namespace jc {
+
+struct alignas(8) Softmax {
+  float max, sum;
+
+  // A finite floor keeps exp2(max - max) from being NaN where nothing has been seen.
+  static INLINE Softmax empty() { return {lowest_float, 0}; }
+
+  // Lifts the maximum to at least `logit`. Returns the factor for all that was weighed before.
+  INLINE float raise(float logit) {
+    const float raised = fmaxf(max, logit), factor = fast_exp2(max - raised);
+    max = raised;
+    sum *= factor;
+    return factor;
+  }
+
+  // Counts a logit, which must not be above the maximum, and returns its weight.
+  INLINE float add(float logit) {
+    const float weight = fast_exp2(logit - max);
+    sum += weight;
+    return weight;
+  }
+
+  // The same for all of the logits behind `other`.
+  INLINE float add(Softmax other) {
+    const float weight = fast_exp2(other.max - max);
+    sum += weight * other.sum;
+    return weight;
+  }
+
+  // What turns a weighted sum into a mean; 0 where there was nothing to attend to.
+  INLINE float normaliser() const { return sum == 0 ? 0 : __fdividef(1, sum); }
+};
+
+}  // namespace jc

@@ -1,0 +1,123 @@
+// Synchronisation: among warps, with the copy engine, among blocks and between kernels.
+#pragma once
+
+#include "base.cuh"
+
+namespace jc {
+
+// A shared-memory barrier that counts arrivals and bytes copied.
+// Define BARRIER_TIMEOUT_CYCLES to turn a deadlock into a trap.
+class Barrier {
+ public:
+  INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  INLINE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  // Returns once the phase of this parity is complete.
+  INLINE void wait(u32 parity) {
+#ifdef BARRIER_TIMEOUT_CYCLES
+    for (const i64 start = clock64(); !try_wait(parity);)
+      if (clock64() - start > BARRIER_TIMEOUT_CYCLES) __trap();
+#else
+    while (!try_wait(parity)) {}
+#endif
+  }
+
+  INLINE u32 address() const { return shared_address(&state); }
+
+ private:
+  INLINE bool try_wait(u32 parity) {
+    u32 done;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
+  }
+
+  u64 state;
+};
+
+// The barriers of a ring of buffers that one producer fills and several warps drain.
+template <int Stages>
+struct Pipeline {
+  Barrier full[Stages], empty[Stages];
+
+  // Where one side stands in the ring.
+  struct Cursor {
+    int stage = 0;
+    u32 lap = 0;
+
+    INLINE void advance() {
+      if (++stage == Stages) stage = 0, lap ^= 1;
+    }
+  };
+
+  // One thread calls this, and then the block synchronises.
+  INLINE void init(int consumer_warps) {
+    for (int stage = 0; stage < Stages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(consumer_warps);
+    }
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  // The producer warp waits for a free buffer, and gets the barrier that its copies complete on.
+  INLINE Barrier& acquire(Cursor at, int bytes) {
+    empty[at.stage].wait(at.lap ^ 1);
+    if (lane_id() == 0) full[at.stage].arrive_expecting(bytes);
+    __syncwarp();
+    return full[at.stage];
+  }
+
+  INLINE void wait(Cursor at) { full[at.stage].wait(at.lap); }
+
+  INLINE void release(Cursor at) {
+    __syncwarp();
+    if (lane_id() == 0) empty[at.stage].arrive();
+  }
+};
+
+// __syncthreads for some of a block's warps. Id 0 is __syncthreads' own.
+template <int Id, int Threads>
+struct WarpGroupBarrier {
+  static INLINE void sync() { asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory"); }
+
+  // Also tells every thread whether any of them passed true.
+  static INLINE bool sync_any(bool mine) {
+    u32 any;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
+        : "=r"(any)
+        : "r"(u32(mine)), "n"(Id), "n"(Threads)
+        : "memory");
+    return any;
+  }
+};
+
+// Counts one of `expected` blocks in. The last one gets true, sees all that the others wrote
+// before, and leaves the counter at zero for the next launch.
+INLINE bool arrive_last(u32* counter, int expected) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(expected - 1)
+               : "memory");
+  return before == expected - 1;
+}
+
+// Programmatic dependent launch. Both do nothing in an ordinary launch.
+INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+}  // namespace jc

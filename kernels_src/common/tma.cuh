@@ -1,0 +1,52 @@
+// Tile copies by the tensor memory accelerator, and the shared-memory layout that they leave.
+#pragma once
+
+#include "sync.cuh"
+
+namespace jc {
+
+// What jitcache.TensorMap encodes. It must stay in a __grid_constant__ parameter.
+struct alignas(128) TensorMap {
+  u8 opaque[128];
+
+  INLINE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
+
+  // Copies the box at these coordinates, innermost first.
+  INLINE void load(u32 destination, Barrier& done, u64 l2_policy, int x, int y, int z, int w) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(destination),
+        "l"(this), "r"(done.address()), "l"(l2_policy), "r"(x), "r"(y), "r"(z), "r"(w)
+        : "memory");
+  }
+};
+
+// The L2 policy for data that is read once.
+INLINE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// Rows x Columns of T. A swizzle spans at most 128 bytes, so the columns are cut into slabs of that
+// width, each of which holds every row. The copy fills the last slab's spare columns with zeros.
+template <class T, int Rows, int Columns>
+struct alignas(1024) SwizzledTile {
+  static constexpr int row_bytes = Columns * sizeof(T);
+  static constexpr int slab_bytes = row_bytes > 64 ? 128 : row_bytes > 32 ? 64 : 32;
+  static constexpr int slab_columns = slab_bytes / sizeof(T);
+  static constexpr int slabs = ceil_div(row_bytes, slab_bytes);
+
+  u8 bytes[slabs][Rows][slab_bytes];
+
+  // Where a box of one slab's width goes.
+  INLINE u32 box_address(int row, int slab) const { return shared_address(bytes[slab][row]); }
+
+  // Where the 16 bytes from `byte` of `row` are.
+  INLINE u32 address(u32 row, u32 byte) const {
+    const u32 swizzle = row * slab_bytes / 128 % (slab_bytes / 16) * 16;
+    return box_address(row, byte / slab_bytes) + (byte % slab_bytes ^ swizzle);
+  }
+};
+
+}  // namespace jc
