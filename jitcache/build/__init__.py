@@ -1,0 +1,1 @@
+"""The build step: manifests, and compiling all that they list."""

@@ -1,0 +1,16 @@
+"""The `jitcache` command."""
+
+import typer
+
+from .inspect import ls, show
+from .output import with_exit_codes
+from .prebuild import prebuild
+
+app = typer.Typer(
+    help="Prebuild CUDA kernels without a GPU, and inspect caches and bundles.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (prebuild, ls, show):
+    app.command()(with_exit_codes(command))
