@@ -1,0 +1,76 @@
+"""How the benchmarks time things and print them."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import median
+
+Call = Callable[[], object]
+
+
+def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n## {title}\n")
+    for row in (headings, ["---"] * len(headings), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def require_gpu() -> str:
+    """Return the GPU's name."""
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a GPU, and torch sees none")
+    return torch.cuda.get_device_name()
+
+
+def gpu_microseconds(contenders: Mapping[str, Sequence[Call]], rounds: int = 7) -> dict[str, float]:
+    """Replay each contender's calls from a CUDA graph, in turns. Return the median for one call."""
+    import torch
+
+    graphs = {name: torch.cuda.CUDAGraph() for name in contenders}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for name, calls in contenders.items():
+            calls[0]()
+            graphs[name].capture_begin()
+            for call in calls:
+                call()
+            graphs[name].capture_end()
+        for _ in range(rounds):
+            for name, graph in graphs.items():
+                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                graph.replay()  # keeps the GPU busy while the timed replay is enqueued
+                start.record()
+                graph.replay()
+                end.record()
+                end.synchronize()
+                times[name].append(1000 * start.elapsed_time(end) / len(contenders[name]))
+    return {name: median(values) for name, values in times.items()}
+
+
+def host_microseconds(contenders: Mapping[str, Call], rounds: int = 101) -> dict[str, float]:
+    """Time the host's side of a call, in turns of bursts too short to fill the launch queue."""
+    import torch
+
+    burst = range(200)
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in burst:
+                call()
+            times[name].append(1e6 * (time.perf_counter() - start) / len(burst))
+    return {name: median(values) for name, values in times.items()}
+
+
+def in_new_process(function: Callable[..., object], *args: str, **env: str) -> str:
+    """Call a module-level function in a fresh interpreter, and return its result as text."""
+    name = function.__name__
+    script = f"from {function.__module__} import {name}; print({name}(*{args!r}))"
+    command = [sys.executable, "-c", script]
+    output = subprocess.check_output(command, env={**os.environ, **env}, text=True)
+    return output.splitlines()[-1]
