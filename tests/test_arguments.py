@@ -27,7 +27,7 @@ def pack(signature, *args):
         arch="sm_90"
     )
     buffer = ArgumentBuffer(cubin)
-    make_packer(cubin, tuple(map(type, args)))(buffer, args, 0, 0)
+    make_packer(cubin, tuple(map(type, args)))(buffer.data, args, 0, 0)
     table = (ctypes.c_void_p * len(args)).from_address(buffer.table)
     return b"".join(map(ctypes.string_at, table, (it.size for it in cubin.signature)))
 

@@ -40,8 +40,8 @@ def zeros(*shape, dtype=torch.bfloat16):
     ("change", "message"),
     [
         ({}, "q must be on a GPU"),
-        ({"q": [1.0]}, "must be torch tensors"),
-        ({"kv_cache": (zeros(1),) * 3}, "one or a pair"),
+        ({"q": [1.0]}, "q must be a torch tensor, not list"),
+        ({"kv_cache": (zeros(1),) * 3}, "kv_cache must be a torch tensor, not tuple"),
         ({"q": zeros(2, 1, 8, 128)}, r"q must be \[requests, heads, head_dim\]"),
         ({"q": zeros(2, 8, 64)}, "q must have the cache's head_dim of 128"),
         ({"q": zeros(2, 7, 128)}, "q must have a multiple of the cache's 2 heads"),
@@ -62,7 +62,7 @@ def zeros(*shape, dtype=torch.bfloat16):
         ({"kv_cache": zeros(0, 2, 16, 2, 128)}, "kv_cache must not be empty"),
         (
             {"kv_cache": (zeros(3, 16, 2, 128), zeros(3, 16, 2, 128, dtype=E4M3))},
-            r"kv_cache\[1\] must have K's dtype",
+            "kv_cache's V must have K's dtype",
         ),
         ({"kv_cache": zeros(1, 2, 16, 2, 128), "page_table": None}, "a row for each of 2 requests"),
         ({"out": zeros(2, 8, 128, dtype=torch.half)}, "out must have q's dtype and shape"),

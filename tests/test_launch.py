@@ -286,14 +286,28 @@ for value in (1, 2, 3):
     assert python("-c", script).stdout.split() == ["1", "-1", "2", "-2", "3", "-3"]
 
 
-def test_one_function_on_two_devices(scale):
+def test_a_launch_under_another_context_is_redirected(scale, x, y):
+    from cuda.bindings import driver
+
+    bound, context = scale.bind(y, y, 3.0, N, **SHAPE), ctypes.c_void_p()
+    x.fill_(1)
+    torch.cuda.synchronize()
+    assert ctypes.CDLL("libcuda.so.1").cuCtxCreate_v2(ctypes.byref(context), 0, 0) == 0
+    try:
+        scale(y, x, 2.0, N, **SHAPE)
+        bound()
+        assert not driver.cuCtxSynchronize()[0]
+    finally:
+        driver.cuCtxDestroy(context.value)
+    assert (y == 6).all()
+
+
+def test_one_function_on_two_devices(scale, y):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     x = torch.ones(N, device="cuda:1")
-    with pytest.raises(UsageError, match="on GPU 1, and the current device is 0"):
-        scale(x, x, 2.0, N, **SHAPE)
-    with torch.cuda.device(1):
-        scale(x, x, 2.0, N, **SHAPE)
-        bound = scale.bind(x, x, 3.0, N, **SHAPE)
-    bound()
-    assert (x == 6).all()
+    with pytest.raises(UsageError, match="on GPU 1, and the launch on GPU 0"):
+        scale(y, x, 2.0, N, **SHAPE)
+    scale(x, x, 2.0, N, **SHAPE)
+    scale.bind(x, x, 3.0, N, **SHAPE)()
+    assert (x == 6).all() and torch.cuda.current_device() == 0

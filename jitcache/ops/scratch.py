@@ -1,5 +1,6 @@
 """Scratch memory for kernels whose blocks hand results to each other."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -7,29 +8,39 @@ import torch
 from ..runtime.driver import capture_id
 
 
-class _Scratch(NamedTuple):
+class _Allocation(NamedTuple):
     capture: int | None
     addresses: tuple[int, int]
     tensors: tuple[torch.Tensor, torch.Tensor]
 
 
-_scratch: dict[tuple[int, int, bool, int, int], _Scratch] = {}
-
-
-def scratch_for(device: int, stream: int, size: int, counters: int) -> tuple[int, int]:
-    """Return the addresses of `size` bytes, and of counters that are zero between kernels.
+class Scratch:
+    """Some bytes, and counters that are zero between kernels.
 
     Only kernels that run in order may share these, so each stream has its own. So has each CUDA
     graph, which may be replayed on any stream: its scratch lives in the graph's memory pool, and
-    a replay starts by zeroing the counters. `stream` must be the current one.
+    a replay starts by zeroing the counters.
     """
-    capturing = stream != 0 and torch._C._cuda_isCurrentStreamCapturing()
-    capture = capture_id(stream) if capturing else None
-    key = (device, stream, capturing, size, counters)
-    found = _scratch.get(key)
-    if found is None or found.capture != capture:
-        memory = torch.empty(size, dtype=torch.uint8, device=device)
-        zeros = torch.zeros(counters, dtype=torch.int32, device=device)
-        addresses = (memory.data_ptr(), zeros.data_ptr())
-        found = _scratch[key] = _Scratch(capture, addresses, (memory, zeros))
-    return found.addresses
+
+    def __init__(self, device: int, size: int, counters: int) -> None:
+        self._device, self._size, self._counters = device, size, counters
+        self._of_streams: dict[int, _Allocation] = {}
+        self._of_captures: dict[int, _Allocation] = {}  # each stream's latest
+
+    def addresses(self, stream: int) -> tuple[int, int]:
+        """Return where the bytes and the counters are for `stream`, which is the current one."""
+        capture = capture_id(stream) if stream else None  # the default stream cannot be captured
+        allocations = self._of_streams if capture is None else self._of_captures
+        found = allocations.get(stream)
+        if found is None or found.capture != capture:
+            memory = torch.empty(self._size, dtype=torch.uint8, device=self._device)
+            zeros = torch.zeros(self._counters, dtype=torch.int32, device=self._device)
+            addresses = (memory.data_ptr(), zeros.data_ptr())
+            found = allocations[stream] = _Allocation(capture, addresses, (memory, zeros))
+        return found.addresses
+
+
+@cache
+def shared_scratch(device: int, size: int, counters: int) -> Scratch:
+    """Return the one Scratch of this size, whatever the batch that asks."""
+    return Scratch(device, size, counters)

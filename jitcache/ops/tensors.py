@@ -1,17 +1,13 @@
 """What the operators check of their tensors."""
 
+import numbers
 from typing import NamedTuple
 
 import torch
 
 from ..errors import UsageError
 
-RawSpec = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, int]
-"""A Spec as a plain tuple, which is cheap to make on every call."""
-
-
-def spec_of(tensor: torch.Tensor) -> RawSpec:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
+_FLOAT32_MAX = 3.4e38
 
 
 class Spec(NamedTuple):
@@ -22,10 +18,6 @@ class Spec(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: int
-
-    @classmethod
-    def named(cls, name: str, raw: RawSpec) -> "Spec":
-        return cls(name, tuple(raw[0]), *raw[1:])
 
     def require(self, holds: bool, rule: str) -> None:
         if not holds:
@@ -65,17 +57,11 @@ def require_one_gpu(first: Spec, *others: Spec) -> None:
 
 def scale_argument(name: str, scale: float | torch.Tensor, device: int) -> tuple[int, float]:
     """Return the fields of the kernels' `Scale`: an address, or else a value."""
+    if type(scale) is float and -_FLOAT32_MAX < scale < _FLOAT32_MAX:
+        return 0, scale
     if isinstance(scale, torch.Tensor):
-        if scale.dtype is not torch.float32 or scale.numel() != 1 or scale.get_device() != device:
-            raise UsageError(f"{name} must be a number, or one float32 on cuda:{device}")
-        return scale.data_ptr(), 0.0
-    return 0, finite_number(name, scale)
-
-
-def finite_number(name: str, value: float) -> float:
-    try:
-        if not isinstance(value, torch.Tensor) and abs(value) < 3.4e38:
-            return value
-    except TypeError:
-        pass
-    raise UsageError(f"{name} must be a finite number, not {value!r}")
+        if scale.dtype is torch.float32 and scale.numel() == 1 and scale.get_device() == device:
+            return scale.data_ptr(), 0.0
+    elif isinstance(scale, numbers.Real) and abs(scale) < _FLOAT32_MAX:
+        return 0, float(scale)
+    raise UsageError(f"{name} must be a finite number or one float32 on cuda:{device}")

@@ -60,7 +60,7 @@ def _check_device(found: int | None, device: int) -> None:
     if found is None:
         raise UsageError("the array is in host memory; move it to the GPU")
     if found != device:
-        raise UsageError(f"the array is on GPU {found}, and the current device is {device}")
+        raise UsageError(f"the array is on GPU {found}, and the launch on GPU {device}")
 
 
 class Pointer(Converter):
@@ -153,7 +153,7 @@ class Struct(Converter):
 
     def __init__(self, size: int) -> None:
         self.format = f"{size}s"
-        self._size = size
+        self.size = size
 
     def convert(self, value: Any, device: int, stream: int) -> bytes:
         if type(value) is bytes:
@@ -167,9 +167,9 @@ class Struct(Converter):
                 data = memoryview(value).tobytes()
             except TypeError:
                 raise UsageError(
-                    f"expected {self._size} bytes as a ctypes structure, a numpy record, bytes "
+                    f"expected {self.size} bytes as a ctypes structure, a numpy record, bytes "
                     f"or a TensorMap, not {type(value).__name__}"
                 ) from None
-        if len(data) != self._size:
-            raise UsageError(f"the value has {len(data)} bytes, and the kernel takes {self._size}")
+        if len(data) != self.size:
+            raise UsageError(f"the value has {len(data)} bytes, and the kernel takes {self.size}")
         return data

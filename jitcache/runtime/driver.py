@@ -1,7 +1,7 @@
 """The CUDA driver: loaded on first use, with its failures as exceptions."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -61,7 +61,16 @@ def _primary_context(device: int) -> Any:
 
 
 @contextmanager
-def context_on(device: int) -> Iterator[None]:
+def primary_context(device: int) -> Iterator[None]:
+    """Run under the context that torch, CuPy and the CUDA runtime use for `device`."""
+    check(api().cuCtxPushCurrent(_primary_context(device)), f"selecting device {device}")
+    try:
+        yield
+    finally:
+        api().cuCtxPopCurrent()
+
+
+def context_on(device: int) -> AbstractContextManager[None]:
     """Run under a context on `device`: the thread's own if it is there, else the primary one.
 
     A thread that had no context keeps the primary one, as it would with the CUDA runtime.
@@ -69,14 +78,7 @@ def context_on(device: int) -> Iterator[None]:
     current = context_device()
     if current is None:
         check(api().cuCtxSetCurrent(_primary_context(device)), f"selecting device {device}")
-    if current in (None, device):
-        yield
-        return
-    check(api().cuCtxPushCurrent(_primary_context(device)), f"selecting device {device}")
-    try:
-        yield
-    finally:
-        api().cuCtxPopCurrent()
+    return nullcontext() if current in (None, device) else primary_context(device)
 
 
 def pointer_device(address: int) -> int | None:
@@ -102,6 +104,7 @@ def order_streams(first: int, then: int) -> None:
 
 def capture_id(stream: int) -> int | None:
     """Return the number of the graph capture that the stream is in, or None outside one."""
-    status, state, number, *_ = api().cuStreamGetCaptureInfo(stream)
-    check((status,), "querying a stream's capture")
-    return int(number) if state else None
+    if not check(api().cuStreamIsCapturing(stream), "querying a stream"):  # the cheaper question
+        return None
+    status, _, number, *_ = api().cuStreamGetCaptureInfo(stream)
+    return int(check((status, number), "querying a stream"))

@@ -6,16 +6,11 @@ No framework is imported here: one counts only if the program has imported it.
 import sys
 from collections.abc import Callable, Iterable
 from operator import index
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..arch import compatible_archs
 from ..errors import UsageError
 from . import driver
-
-
-class Framework(NamedTuple):
-    device: Callable[[], int]
-    stream: Callable[[int], int]  # of a device
 
 
 def is_torch_tensor(kind: type) -> bool:
@@ -28,15 +23,14 @@ def is_cupy_array(kind: type) -> bool:
     return cupy is not None and issubclass(kind, cupy.ndarray)
 
 
-def framework_of(kinds: Iterable[type]) -> Framework:
-    """Return the framework of the first argument that has one, or else the ambient one."""
+def stream_getter(kinds: Iterable[type]) -> Callable[[int], int]:
+    """Return what gives a device's current stream in the framework of the first array."""
     for kind in kinds:
-        if is_torch_tensor(kind) and (torch := _torch_on_gpu()):
-            # What torch.cuda's own functions call, at a twentieth of their cost.
-            return Framework(torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream)
+        if is_torch_tensor(kind):
+            return _torch_stream_getter()
         if is_cupy_array(kind):
-            return Framework(sys.modules["cupy"].cuda.runtime.getDevice, _cupy_stream)
-    return Framework(current_device, _ambient_stream)
+            return _cupy_stream
+    return _ambient_stream
 
 
 def current_device() -> int:
@@ -71,11 +65,15 @@ def _torch_on_gpu() -> Any:
     return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
+def _torch_stream_getter() -> Callable[[int], int]:
+    """Return what torch.cuda.current_stream calls, at a twentieth of its cost."""
+    return getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", lambda device: 0)
+
+
 def _cupy_stream(device: int) -> int:
     return int(sys.modules["cupy"].cuda.get_current_stream(device).ptr)
 
 
 def _ambient_stream(device: int) -> int:
-    torch = _torch_on_gpu()
-    stream: int = torch._C._cuda_getCurrentRawStream(device) if torch else 0
+    stream = _torch_stream_getter()(device) if _torch_on_gpu() else 0
     return _cupy_stream(device) if not stream and "cupy" in sys.modules else stream

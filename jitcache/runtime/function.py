@@ -2,18 +2,17 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 from ..arch import compatible_archs
 from ..cubin import Cubin
 from . import driver
 from .arguments import ArgumentBuffer, Pack, make_packer
-from .frameworks import current_device, framework_of, stream_handle
+from .frameworks import current_device, stream_getter, stream_handle
 from .module import Dims, Module
 
 _MAX_CONFIGS = 4096
-
-_Plan = tuple[Callable[[], int], Callable[[int], int], Pack]
 
 
 class BoundLaunch(Protocol):
@@ -26,7 +25,8 @@ class Function:
     def __init__(self, find: Callable[[Sequence[str]], Cubin], arch: str | None) -> None:
         self._find, self._arch = find, arch
         self._modules: dict[int, Module] = {}
-        self._plans: dict[tuple[type, ...], _Plan] = {}
+        self._packers: dict[tuple[type, ...], Pack] = {}
+        self._pack: Pack = lambda *_: None  # the packer of the latest call
         self._configs: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
         self._thread = threading.local()
         self.cubin: Cubin = find([arch]) if arch else self._module(current_device()).cubin
@@ -45,8 +45,9 @@ class Function:
         cluster: Dims | None = None,
         pdl: bool = False,
         cooperative: bool = False,
+        device: int | None = None,
     ) -> None:
-        """Check the arguments against the compiled signature, and launch on the current device.
+        """Check the arguments against the compiled signature, and launch.
 
         Args:
             grid: Blocks: one to three integers.
@@ -57,26 +58,22 @@ class Function:
             pdl: Start before the previous kernel ends. This kernel must then execute
                 `griddepcontrol.wait` before it touches global memory.
             cooperative: Allow grid-wide synchronisation.
+            device: By default that of the torch or CuPy arguments, or else the current one.
         """
-        try:
-            get_device, get_stream, pack = self._plans[(*map(type, args),)]
-        except KeyError:
-            get_device, get_stream, pack = self._plan(args)
-        device = get_device()
-        queue = get_stream(device) if stream is None else stream_handle(stream)
         try:
             buffer = self._thread.buffer
         except AttributeError:
             buffer = self._thread.buffer = ArgumentBuffer(self.cubin)
-        pack(buffer, args, device, queue)
-        shape = (device, queue, grid, block, smem, cluster, pdl, cooperative)
+        data = buffer.data
+        site = self._pack(data, args, device, stream) or self._repack(data, args, device, stream)
+        shape = (site, grid, block, smem, cluster, pdl, cooperative)
         try:
             launch, config, handle = self._configs[shape]
         except (KeyError, TypeError):
             launch, config, handle = self._configure(shape)
         (status,) = launch(config, handle, buffer.table, 0)
         if status:
-            self._module(device).relaunch(status, config, buffer.table, handle)
+            self._module(site[0]).relaunch(status, config, buffer.table, handle)
 
     def bind(
         self,
@@ -88,29 +85,23 @@ class Function:
         cluster: Dims | None = None,
         pdl: bool = False,
         cooperative: bool = False,
+        device: int | None = None,
     ) -> BoundLaunch:
         """Check and pack a launch once, and return a function that repeats it.
 
-        That function keeps the arguments alive and stays on this device. Unless a stream is given
-        here or to it, each call goes to the stream that is current then.
+        That function keeps the arguments alive. Unless a stream is given here or to it, each call
+        goes to the stream that is current then.
         """
-        get_device, get_stream, pack = self._plan(args)
-        device = get_device()
-        fixed = None if stream is None else stream_handle(stream)
-        first = get_stream(device) if fixed is None else fixed
         buffer = ArgumentBuffer(self.cubin)
-        pack(buffer, args, device, first)
-
-        module, shape = self._module(device), (grid, block, smem, cluster, pdl, cooperative)
+        gpu, first, _ = self._repack(buffer.data, args, device, stream)
+        module, shape = self._module(gpu), (grid, block, smem, cluster, pdl, cooperative)
         configs = {first: module.configure(first, *shape)}
-        driver_launch, handle, table = (
-            driver.api().cuLaunchKernelEx,
-            module.in_context(),
-            buffer.table,
-        )
+        get_stream = stream_getter(map(type, args))
+        driver_launch, table = driver.api().cuLaunchKernelEx, buffer.table
+        handle = module.in_this_context()
 
-        def launch(*, stream: object = fixed) -> None:
-            queue = get_stream(device) if stream is None else stream_handle(stream)
+        def launch(*, stream: object = None if stream is None else first) -> None:
+            queue = get_stream(gpu) if stream is None else stream_handle(stream)
             try:
                 config = configs[queue]
             except KeyError:
@@ -122,18 +113,27 @@ class Function:
         vars(launch)["keeps_alive"] = (args, buffer, stream)
         return launch
 
-    def _plan(self, args: tuple[Any, ...]) -> _Plan:
+    def _repack(
+        self, data: memoryview, args: tuple[Any, ...], device: int | None, stream: object
+    ) -> tuple[int, int, bool]:
+        """Switch to the packer for these arguments' types, and use it."""
         kinds = tuple(map(type, args))
-        if kinds not in self._plans:
-            self._plans[kinds] = (*framework_of(kinds), make_packer(self.cubin, kinds))
-        return self._plans[kinds]
+        if kinds not in self._packers:
+            self._packers[kinds] = make_packer(self.cubin, kinds)
+        pack = self._pack = self._packers[kinds]
+        site = pack(data, args, device, stream)
+        assert site is not None
+        return site
 
     def _configure(self, shape: tuple[Any, ...]) -> tuple[Any, Any, Any]:
-        module = self._module(shape[0])
-        entry = (driver.api().cuLaunchKernelEx, module.configure(*shape[1:]), module.any_context)
+        (device, stream, ambient), *rest = shape
+        module = self._module(device)
+        handle = module.any_context if ambient else module.in_primary_context
+        entry = (driver.api().cuLaunchKernelEx, module.configure(stream, *rest), handle)
         if len(self._configs) >= _MAX_CONFIGS:
             self._configs.clear()
-        self._configs[tuple(_hashable(item) for item in shape)] = entry
+        with suppress(TypeError):  # a list is no key
+            self._configs[shape] = entry
         return entry
 
     def _module(self, device: int) -> Module:
@@ -141,7 +141,3 @@ class Function:
             archs = compatible_archs(*driver.capability(device))
             self._modules[device] = Module(self.cubin if self._arch else self._find(archs), device)
         return self._modules[device]
-
-
-def _hashable(item: object) -> object:
-    return tuple(item) if isinstance(item, list) else item

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from operator import index
 from typing import Any
 
@@ -38,16 +39,23 @@ class Module:
             _kernels.setdefault(cubin.key, kernel)
         self._kernel = _kernels[cubin.key]
         self.any_context = cu.CUfunction(int(self._kernel))
-        """A handle that launches in whichever context the stream belongs to."""
-        self.in_context()  # loads now, so that a cubin that cannot run fails here
+        """A handle that launches in whichever context is current."""
+        self.in_this_context()  # loads now, so that a cubin that cannot run fails here
 
     def __str__(self) -> str:
         return describe(self.cubin.name, self.cubin.params, self.cubin.arch)
 
-    def in_context(self) -> Any:
-        """Return the handle for this thread's context alone, which launches a little faster."""
+    # The driver refuses these two handles under any other context, and `relaunch` then switches.
+    # That spares each launch the question of which device is current.
+
+    def in_this_context(self) -> Any:
         with driver.context_on(self.device):
             return self._check(driver.api().cuKernelGetFunction(self._kernel))
+
+    @cached_property
+    def in_primary_context(self) -> Any:
+        with driver.primary_context(self.device):
+            return self.in_this_context()
 
     def configure(
         self,

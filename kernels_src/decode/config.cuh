@@ -59,8 +59,7 @@ struct Params {
   const int* seq_lens;
   void* scratch;  // a BlockScratch for each block
   u32* counters;  // one for each block, zero between launches
-  Scale k_scale, v_scale;
-  float scale;
+  Scale scale, k_scale, v_scale;
   int requests;
   int group_size;       // query heads for each KV head
   int blocks_per_head;  // above 1 only where a group has more heads than a block serves

@@ -13,7 +13,7 @@ INLINE void consume(const Params& params, Heads heads, Schedule<C>& schedule, Sh
                     int warp) {
   const int first_head = warp / C::team_size * 8, member = warp % C::team_size;
   const int head = first_head + fragment_row(), first_row = member * C::warp_tokens;
-  const float scale = params.scale * params.k_scale.get(), v_scale = params.v_scale.get();
+  const float scale = params.scale.get() * params.k_scale.get(), v_scale = params.v_scale.get();
 
   for (typename Shared<C>::Cursor cursor; !schedule.done();) {
     const Segment segment = schedule.next();

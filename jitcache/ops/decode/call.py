@@ -6,12 +6,14 @@ from typing import Literal
 import torch
 
 from ...errors import UsageError
-from ...registry import default_registry
-from ..scratch import scratch_for
-from ..tensors import finite_number, scale_argument, spec_of
-from .plan import plan_decode
+from ..plans import PlanCache, absent
+from ..tensors import scale_argument
+from .plan import SIZES, plan_decode
 
-_PARAMS = struct.Struct("@5P Pf Pf0P f3i 4q")  # Params in kernels_src/decode/config.cuh
+_PARAMS = struct.Struct(f"@5P Pf Pf Pf0P {SIZES.size}s")  # kernels_src/decode/config.cuh
+
+_plans = PlanCache(plan_decode, "q", "kv_cache", "kv_cache's V", "seq_lens", "page_table", "out")
+_NO_V, _NO_TABLE, _NO_OUT = absent(), absent(), absent()
 
 
 def decode_attention(
@@ -21,7 +23,7 @@ def decode_attention(
     page_table: torch.Tensor | None = None,
     *,
     layout: Literal["NHD", "HND"] | None = None,
-    scale: float | None = None,
+    scale: float | torch.Tensor | None = None,
     k_scale: float | torch.Tensor = 1.0,
     v_scale: float | torch.Tensor = 1.0,
     out: torch.Tensor | None = None,
@@ -40,55 +42,40 @@ def decode_attention(
             and V entries. None for a linear cache.
         layout: Whether a page is `[tokens, heads, D]` ("NHD") or `[heads, tokens, D]` ("HND").
             TensorRT-LLM's two layouts need none.
-        scale: The logits' factor; `head_dim ** -0.5` by default.
-        k_scale: K is the stored value times this: a number, or one float32 on the GPU.
+        scale: The logits' factor; `head_dim ** -0.5` by default. Each scale is a number, or
+            one float32 on the GPU.
+        k_scale: K is the stored value times this.
         v_scale: The same for V.
         out: Where to write the result, which has q's shape and dtype.
         pdl: Let the kernel set itself up while the one before it finishes.
     """
-    try:
-        k, v = kv_cache if isinstance(kv_cache, tuple | list) else (kv_cache, kv_cache)
-        q_spec = spec_of(q)
-        specs = (
-            spec_of(k),
-            None if v is kv_cache else spec_of(v),
-            spec_of(seq_lens),
-            None if page_table is None else spec_of(page_table),
-            None if out is None else spec_of(out),
-        )
-    except (AttributeError, TypeError, ValueError):
-        raise UsageError(
-            "q, seq_lens, page_table and out must be torch tensors, and kv_cache one or a pair"
-        ) from None
-    function, grid, pack_cache, scratch, default_scale, sizes = plan_decode(
-        default_registry(), q_spec, *specs, layout
+    if isinstance(kv_cache, (tuple, list)) and len(kv_cache) == 2:
+        k, v = kv_cache
+    else:
+        k, v = kv_cache, _NO_V
+    table = _NO_TABLE if page_table is None else page_table
+    function, device, grid, pack_cache, scratch, default_scale, sizes = _plans.get(
+        layout, (q, k, v, seq_lens, table, _NO_OUT if out is None else out)
     )
     if out is None:
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
-    if not sizes[0]:
+    if grid is None:
         return out
 
-    device = q_spec[3]
-    previous = torch._C._cuda_exchangeDevice(device)
-    try:
-        q_address, out_address = q.data_ptr(), out.data_ptr()
-        if (q_address | out_address) % 16:
-            raise UsageError(f"{'q' if q_address % 16 else 'out'} must be aligned to 16 bytes")
-        table_address = 0 if page_table is None else page_table.data_ptr()
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        params = _PARAMS.pack(
-            q_address,
-            out_address,
-            seq_lens.data_ptr(),
-            *scratch_for(device, stream, *scratch),
-            *scale_argument("k_scale", k_scale, device),
-            *scale_argument("v_scale", v_scale, device),
-            default_scale if scale is None else finite_number("scale", scale),
-            *sizes,
-        )
-        cache = pack_cache(k.data_ptr(), v.data_ptr(), table_address)
-        function(cache, params, grid=grid, stream=stream, pdl=pdl)
-    finally:
-        if previous != device:
-            torch._C._cuda_maybeExchangeDevice(previous)
+    q_address, k_address, out_address = q.data_ptr(), k.data_ptr(), out.data_ptr()
+    if (q_address | out_address) % 16:
+        raise UsageError(f"{'q' if q_address % 16 else 'out'} must be aligned to 16 bytes")
+    cache = pack_cache(k_address, v.data_ptr() or k_address, table.data_ptr())
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    params = _PARAMS.pack(
+        q_address,
+        out_address,
+        seq_lens.data_ptr(),
+        *scratch.addresses(stream),
+        *scale_argument("scale", default_scale if scale is None else scale, device),
+        *scale_argument("k_scale", k_scale, device),
+        *scale_argument("v_scale", v_scale, device),
+        sizes,
+    )
+    function(cache, params, grid=grid, stream=stream, device=device, pdl=pdl)
     return out

@@ -1,5 +1,6 @@
 """All that a decode call can decide from its tensors' shapes alone, done once for each set."""
 
+import struct
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -7,34 +8,34 @@ from typing import NamedTuple
 import torch
 
 from ...errors import UsageError
-from ...registry import Registry
 from ...runtime.function import Function
 from ..kv_cache import cache_layout
-from ..tensors import RawSpec, Spec, require_one_gpu
+from ..scratch import Scratch, shared_scratch
+from ..tensors import Spec, require_one_gpu
 from .config import KERNEL, choose_config
+
+SIZES = struct.Struct("@3i 4q")  # Params from `requests` on
 
 
 class Plan(NamedTuple):
     function: Function
-    grid: tuple[int, int]
+    device: int
+    grid: tuple[int, int] | None  # None for a batch of no requests
     pack_cache: Callable[[int, int, int], bytes]  # from the addresses of K, V and the table
-    scratch: tuple[int, int]  # bytes and counters
+    scratch: Scratch
     default_scale: float
-    sizes: tuple[int, ...]  # the end of the kernel's Params
+    sizes: bytes
 
 
-@lru_cache(maxsize=1024)
 def plan_decode(
-    registry: Registry,  # the default one, so that a change of it gives new plans
-    raw_q: RawSpec,
-    raw_k: RawSpec,
-    raw_v: RawSpec | None,
-    raw_lens: RawSpec,
-    raw_table: RawSpec | None,
-    raw_out: RawSpec | None,
     layout: str | None,
+    q: Spec,
+    k: Spec,
+    v: Spec | None,
+    seq_lens: Spec,
+    page_table: Spec | None,
+    out: Spec | None,
 ) -> Plan:
-    q, seq_lens = Spec.named("q", raw_q), Spec.named("seq_lens", raw_lens)
     q.require(len(q.shape) == 3, "be [requests, heads, head_dim]")
     requests, heads, head_dim = q.shape
     seq_lens.require(
@@ -42,13 +43,7 @@ def plan_decode(
     )
     seq_lens.require_dense_rows()
 
-    cache = cache_layout(
-        Spec.named("kv_cache[0]" if raw_v else "kv_cache", raw_k),
-        raw_v and Spec.named("kv_cache[1]", raw_v),
-        raw_table and Spec.named("page_table", raw_table),
-        layout,
-        requests,
-    )
+    cache = cache_layout(k, v, page_table, layout, requests)
     q.require(head_dim == cache.head_dim, f"have the cache's head_dim of {cache.head_dim}")
     group_size, spare = divmod(heads, cache.kv_heads)
     q.require(
@@ -57,8 +52,7 @@ def plan_decode(
     config = choose_config(q.dtype, cache.k.dtype, head_dim, group_size)
     q.require_aligned_rows()
 
-    dense = (heads * head_dim, head_dim, 1)
-    out = Spec.named("out", raw_out or (q.shape, dense, q.dtype, q.device))
+    out = out or q._replace(name="out", strides=(heads * head_dim, head_dim, 1))
     out.require((out.shape, out.dtype) == (q.shape, q.dtype), "have q's dtype and shape")
     out.require_aligned_rows()
     if requests:
@@ -76,11 +70,13 @@ def plan_decode(
     rows = max(1, gpu.multi_processor_count * config.blocks_per_sm // columns)
     constants = function.cubin.constants
     box = (config.tile_tokens, constants["box_channels"])
+    sizes = (requests, group_size, blocks_per_head, *q.strides[:2], *out.strides[:2])
     return Plan(
         function,
-        (columns, rows),
+        q.device,
+        (columns, rows) if requests else None,
         lru_cache(maxsize=256)(partial(cache.pack, box=box)),  # an entry for each layer
-        (columns * rows * constants["block_scratch"], columns * rows),
+        shared_scratch(q.device, columns * rows * constants["block_scratch"], columns * rows),
         head_dim**-0.5,
-        (requests, group_size, blocks_per_head, *q.strides[:2], *out.strides[:2]),
+        SIZES.pack(*sizes),
     )
