@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from jitcache import Kernel, UsageError
-from jitcache.runtime.arguments import ArgumentBuffer, make_packer
+from jitcache.runtime.arguments import Signature
 
 PREAMBLE = """
 #include <cuda_fp16.h>
@@ -26,8 +26,9 @@ def pack(signature, *args):
     cubin = Kernel.from_source(f"{PREAMBLE}__global__ void k({signature}) {{}}", "k").compile(
         arch="sm_90"
     )
-    buffer = ArgumentBuffer(cubin)
-    make_packer(cubin, tuple(map(type, args)))(buffer.data, args, 0, 0)
+    parameters = Signature(cubin)
+    buffer = parameters.new_buffer()
+    parameters.pack(buffer.data, args, 0, 0)
     table = (ctypes.c_void_p * len(args)).from_address(buffer.table)
     return b"".join(map(ctypes.string_at, table, (it.size for it in cubin.signature)))
 

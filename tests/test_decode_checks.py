@@ -8,7 +8,7 @@ from jitcache import UsageError
 from jitcache.ops import decode_attention
 from jitcache.ops.decode.config import KERNEL, choose_config
 
-SM_SHARED_BYTES = 228 * 1024
+BLOCK_SHARED_BYTES = 227 * 1024
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_variants_fit_and_do_not_spill(model, nvrtc, new_registry, monkeypatch):
     cubin = KERNEL.compile(arch="sm_90a", **vars(config))
     assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
     assert "warning" not in cubin.log
-    assert config.blocks_per_sm * (cubin.constants["smem"] + 1024) <= SM_SHARED_BYTES
+    assert cubin.constants["smem"] <= BLOCK_SHARED_BYTES
 
 
 def zeros(*shape, dtype=torch.bfloat16):

@@ -100,6 +100,23 @@ def test_wrong_shapes_are_refused(shape, message, scale, x, y):
         scale(y, x, 2.0, N, **{**SHAPE, **shape})
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda y, x: (y, x, 2.0, 2**40), "argument 4 .*outside the range"),
+        (lambda y, x: (y, x, 1e40, N), "argument 3 .*too large"),
+        (lambda y, x: (y, x, 2.0, 1.0), "argument 4 .*expected an integer"),
+        (lambda y, x: (y, x, 2.0), "takes 4 arguments, and got 3"),
+        (lambda y, x: (y.cpu(), x.cpu(), 2.0, N), "argument 1 .*host memory"),
+        (lambda y, x: (y, x.double(), 2.0, N), "argument 2 .*float64"),
+    ],
+)
+def test_a_call_after_a_good_one_is_checked_as_well(change, message, scale, x, y):
+    scale(y, x, 2.0, N, **SHAPE)
+    with pytest.raises(UsageError, match=message):
+        scale(*change(y, x), **SHAPE)
+
+
 def test_a_cubin_for_another_gpu_is_refused(x):
     with pytest.raises(UsageError, match="for sm_80 cannot run on device 0, an sm_90"):
         SCALE.specialize(arch="sm_80", T="float", BLOCK=128)(x, x, 1, N, **SHAPE)

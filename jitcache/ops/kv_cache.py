@@ -12,7 +12,6 @@ from .tensors import Spec
 
 _KV_CACHE = struct.Struct("<128s128sQqqiii92x")
 _MAX_TOKENS = 2**30
-L2_PROMOTION = 128
 
 
 @dataclass(frozen=True)
@@ -64,16 +63,7 @@ def _encode(spec: Spec, address: int, tokens: int, channels: int) -> bytes:
     if address % 16:
         raise UsageError(f"{spec.name} must be aligned to 16 bytes")
     box = (1, 1, tokens, channels)
-    return bytes(
-        TensorMap(
-            address,
-            box,
-            dtype=spec.dtype,
-            shape=spec.shape,
-            strides=spec.strides,
-            l2_promotion=L2_PROMOTION,
-        )
-    )
+    return bytes(TensorMap(address, box, dtype=spec.dtype, shape=spec.shape, strides=spec.strides))
 
 
 def cache_layout(

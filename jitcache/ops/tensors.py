@@ -1,6 +1,9 @@
 """What the operators check of their tensors."""
 
 import numbers
+import struct
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -8,6 +11,10 @@ import torch
 from ..errors import UsageError
 
 _FLOAT32_MAX = 3.4e38
+_SCALE = struct.Struct("<Qf4x")
+
+# How torch's compiled graphs allocate on the current device, in half the time of torch.empty.
+_allocate_here: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
 
 
 class Spec(NamedTuple):
@@ -55,13 +62,34 @@ def require_one_gpu(first: Spec, *others: Spec) -> None:
             )
 
 
-def scale_argument(name: str, scale: float | torch.Tensor, device: int) -> tuple[int, float]:
-    """Return the fields of the kernels' `Scale`: an address, or else a value."""
-    if type(scale) is float and -_FLOAT32_MAX < scale < _FLOAT32_MAX:
-        return 0, scale
-    if isinstance(scale, torch.Tensor):
-        if scale.dtype is torch.float32 and scale.numel() == 1 and scale.get_device() == device:
-            return scale.data_ptr(), 0.0
-    elif isinstance(scale, numbers.Real) and abs(scale) < _FLOAT32_MAX:
-        return 0, float(scale)
-    raise UsageError(f"{name} must be a finite number or one float32 on cuda:{device}")
+def pack_scales(names: tuple[str, ...], device: int, *scales: float | torch.Tensor) -> bytes:
+    """Return the kernels' `Scale` for each: an address, or else a value."""
+    packed = b""
+    for name, scale in zip(names, scales, strict=True):
+        if isinstance(scale, numbers.Real) and abs(scale) < _FLOAT32_MAX:
+            packed += _SCALE.pack(0, scale)
+        elif isinstance(scale, torch.Tensor) and (
+            scale.dtype,
+            scale.numel(),
+            scale.get_device(),
+        ) == (torch.float32, 1, device):
+            packed += _SCALE.pack(scale.data_ptr(), 0)
+        else:
+            raise UsageError(f"{name} must be a finite number or one float32 on cuda:{device}")
+    return packed
+
+
+pack_float_scales = lru_cache(maxsize=1024)(pack_scales)
+"""The same, for scales that are all Python floats."""
+
+
+def allocator(spec: Spec) -> Callable[[], torch.Tensor]:
+    """Return a function that makes an uninitialised tensor like this."""
+    shape, strides, dtype, device = spec[1:]
+
+    def allocate() -> torch.Tensor:
+        if torch._C._cuda_getDevice() == device:
+            return _allocate_here(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return allocate

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..dtypes import DTYPES
 from ..errors import UsageError
 from . import driver
-from .frameworks import is_cupy_array, is_torch_tensor
+from .frameworks import current_device, is_cupy_array, is_torch_tensor
 
 _DLPACK_NAMES = {dtype.dlpack: dtype.name for dtype in DTYPES}
 _DLPACK_GPU = (2, 13)  # CUDA and CUDA managed memory
@@ -95,5 +95,5 @@ def _from_cuda_interface(interface: dict[str, Any], stream: int | None) -> Array
     producer = interface.get("stream")
     if stream is not None and producer not in (None, stream or _LEGACY_STREAM):
         driver.order_streams(producer, stream)
-    device = driver.pointer_device(address) if address else driver.context_device()
+    device = driver.pointer_device(address) if address else current_device()
     return Array(address, "bool" if kind == "b" else dtype, shape, strides, device)

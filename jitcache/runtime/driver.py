@@ -7,6 +7,11 @@ from typing import Any
 
 from ..errors import DriverError
 
+WRONG_CONTEXT = ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE")
+"""What a launch answers on a thread that has no context, or another one than the kernel's."""
+
+_contexts: dict[int, tuple[int, int]] = {}
+
 
 @cache
 def api() -> Any:
@@ -49,36 +54,46 @@ def capability(device: int) -> tuple[int, int]:
     return major, minor
 
 
-def context_device() -> int | None:
-    """Return the device of this thread's context, if it has one."""
-    status, device = api().cuCtxGetDevice()
-    return None if status else int(device)
+def current_context() -> tuple[int, int] | None:
+    """Return the id of this thread's context, which is never reused, and its device."""
+    status, number = api().cuCtxGetId(None)
+    if status:
+        return None
+    if number not in _contexts:
+        _contexts[number] = (number, int(check(api().cuCtxGetDevice(), "querying the context")))
+    return _contexts[number]
 
 
 @cache
 def _primary_context(device: int) -> Any:
+    """Return the context that torch, CuPy and the CUDA runtime use."""
     return check(api().cuDevicePrimaryCtxRetain(device), f"opening device {device}")
 
 
-@contextmanager
-def primary_context(device: int) -> Iterator[None]:
-    """Run under the context that torch, CuPy and the CUDA runtime use for `device`."""
-    check(api().cuCtxPushCurrent(_primary_context(device)), f"selecting device {device}")
-    try:
-        yield
-    finally:
-        api().cuCtxPopCurrent()
+@cache
+def primary_context_id(device: int) -> int:
+    return int(check(api().cuCtxGetId(_primary_context(device)), f"opening device {device}"))
 
 
-def context_on(device: int) -> AbstractContextManager[None]:
-    """Run under a context on `device`: the thread's own if it is there, else the primary one.
+def context_on(device: int) -> AbstractContextManager[int]:
+    """Run under a context on `device`, and give its id: the thread's own, or else the primary one.
 
     A thread that had no context keeps the primary one, as it would with the CUDA runtime.
     """
-    current = context_device()
+    current = current_context()
     if current is None:
         check(api().cuCtxSetCurrent(_primary_context(device)), f"selecting device {device}")
-    return nullcontext() if current in (None, device) else primary_context(device)
+        return nullcontext(primary_context_id(device))
+    return nullcontext(current[0]) if current[1] == device else _pushed(device)
+
+
+@contextmanager
+def _pushed(device: int) -> Iterator[int]:
+    check(api().cuCtxPushCurrent(_primary_context(device)), f"selecting device {device}")
+    try:
+        yield primary_context_id(device)
+    finally:
+        api().cuCtxPopCurrent()
 
 
 def pointer_device(address: int) -> int | None:

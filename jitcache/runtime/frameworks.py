@@ -4,7 +4,8 @@ No framework is imported here: one counts only if the program has imported it.
 """
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from operator import index
 from typing import Any
 
@@ -33,12 +34,38 @@ def stream_getter(kinds: Iterable[type]) -> Callable[[int], int]:
     return _ambient_stream
 
 
+def device_getter(kinds: Iterable[type]) -> Callable[[Sequence[Any]], tuple[int | None, int]]:
+    """Return what finds the device for arguments of these types: the first torch or CuPy array's.
+
+    Without one it is the current context's, and that context's id comes with it.
+    """
+    for position, kind in enumerate(kinds):
+        if is_torch_tensor(kind) or is_cupy_array(kind):
+            return partial(_torch_device if is_torch_tensor(kind) else _cupy_device, position)
+    return _context_and_device
+
+
+def _torch_device(position: int, args: Sequence[Any]) -> tuple[None, int]:
+    return None, max(args[position].get_device(), 0)  # a host tensor is refused when it is packed
+
+
+def _cupy_device(position: int, args: Sequence[Any]) -> tuple[None, int]:
+    return None, args[position].data.device_id
+
+
+def _context_and_device(args: Sequence[Any]) -> tuple[int, int]:
+    if context := driver.current_context():
+        return context
+    device = current_device()
+    with driver.context_on(device) as number:
+        return number, device
+
+
 def current_device() -> int:
-    device = driver.context_device()
-    if device is None:
-        torch = _torch_on_gpu()
-        return torch.cuda.current_device() if torch else 0
-    return device
+    if context := driver.current_context():
+        return context[1]
+    torch = _torch_on_gpu()
+    return int(torch.cuda.current_device()) if torch else 0
 
 
 def current_archs() -> tuple[str, ...]:

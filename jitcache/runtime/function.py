@@ -2,17 +2,20 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..arch import compatible_archs
 from ..cubin import Cubin
+from ..errors import UsageError
 from . import driver
-from .arguments import ArgumentBuffer, Pack, make_packer
-from .frameworks import current_device, stream_getter, stream_handle
+from .arguments import ArgumentBuffer, Signature
+from .frameworks import current_device, device_getter, stream_getter, stream_handle
+from .launcher import write_launcher
 from .module import Dims, Module
 
 _MAX_CONFIGS = 4096
+_SHAPE = ("grid", "block", "smem", "cluster", "pdl", "cooperative")
 
 
 class BoundLaunch(Protocol):
@@ -20,60 +23,42 @@ class BoundLaunch(Protocol):
 
 
 class Function:
-    """What `Kernel.specialize` and `lookup` return. Any thread may call it, on any device."""
+    """What `Kernel.specialize` and `lookup` return. Any thread may call it, on any device.
+
+    `function(*args, grid=..., block=...)` checks the arguments against the compiled signature and
+    launches. It takes the keywords of `bind`.
+    """
+
+    # A call goes straight to the launcher that was written for the latest call's argument types.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+
+    if TYPE_CHECKING:
+
+        def __call__(
+            self,
+            *args: Any,
+            grid: Dims,
+            block: Dims | None = None,
+            stream: object = None,
+            smem: int | None = None,
+            cluster: Dims | None = None,
+            pdl: bool = False,
+            cooperative: bool = False,
+            device: int | None = None,
+        ) -> None: ...
 
     def __init__(self, find: Callable[[Sequence[str]], Cubin], arch: str | None) -> None:
         self._find, self._arch = find, arch
-        self._modules: dict[int, Module] = {}
-        self._packers: dict[tuple[type, ...], Pack] = {}
-        self._pack: Pack = lambda *_: None  # the packer of the latest call
-        self._configs: dict[tuple[Any, ...], tuple[Any, Any, Any]] = {}
+        self._cubins: dict[int, Cubin] = {}  # by device
+        self._launchers: dict[tuple[type, ...], Callable[..., None]] = {}
+        self._configs: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self._thread = threading.local()
+        self._use(self._first_launch)
         self.cubin: Cubin = find([arch]) if arch else self._module(current_device()).cubin
         """The cubin for the architecture or device that the function was made for."""
 
     def __repr__(self) -> str:
         return f"<Function of {self.cubin!r}>"
-
-    def __call__(
-        self,
-        *args: Any,
-        grid: Dims,
-        block: Dims | None = None,
-        stream: object = None,
-        smem: int | None = None,
-        cluster: Dims | None = None,
-        pdl: bool = False,
-        cooperative: bool = False,
-        device: int | None = None,
-    ) -> None:
-        """Check the arguments against the compiled signature, and launch.
-
-        Args:
-            grid: Blocks: one to three integers.
-            block: Threads of a block; by default the kernel's constant `block`.
-            stream: By default the current stream of the arguments' framework.
-            smem: Bytes of dynamic shared memory; by default the kernel's constant `smem`, or 0.
-            cluster: Blocks of a cluster.
-            pdl: Start before the previous kernel ends. This kernel must then execute
-                `griddepcontrol.wait` before it touches global memory.
-            cooperative: Allow grid-wide synchronisation.
-            device: By default that of the torch or CuPy arguments, or else the current one.
-        """
-        try:
-            buffer = self._thread.buffer
-        except AttributeError:
-            buffer = self._thread.buffer = ArgumentBuffer(self.cubin)
-        data = buffer.data
-        site = self._pack(data, args, device, stream) or self._repack(data, args, device, stream)
-        shape = (site, grid, block, smem, cluster, pdl, cooperative)
-        try:
-            launch, config, handle = self._configs[shape]
-        except (KeyError, TypeError):
-            launch, config, handle = self._configure(shape)
-        (status,) = launch(config, handle, buffer.table, 0)
-        if status:
-            self._module(site[0]).relaunch(status, config, buffer.table, handle)
 
     def bind(
         self,
@@ -89,16 +74,24 @@ class Function:
     ) -> BoundLaunch:
         """Check and pack a launch once, and return a function that repeats it.
 
-        That function keeps the arguments alive. Unless a stream is given here or to it, each call
-        goes to the stream that is current then.
+        That function keeps the arguments alive, and takes a `stream` of its own.
+
+        Args:
+            grid: Blocks: one to three integers.
+            block: Threads of a block; by default the kernel's constant `block`.
+            stream: By default the stream that is current, at each launch, in the arrays' framework.
+            smem: Bytes of dynamic shared memory; by default the kernel's constant `smem`, or 0.
+            cluster: Blocks of a cluster.
+            pdl: Start before the previous kernel ends. This kernel must then execute
+                `griddepcontrol.wait` before it touches global memory.
+            cooperative: Allow grid-wide synchronisation.
+            device: By default that of the torch or CuPy arguments, or else the current one.
         """
-        buffer = ArgumentBuffer(self.cubin)
-        gpu, first, _ = self._repack(buffer.data, args, device, stream)
-        module, shape = self._module(gpu), (grid, block, smem, cluster, pdl, cooperative)
+        buffer, shape = self._signature.new_buffer(), (grid, block, smem, cluster, pdl, cooperative)
+        gpu, first = self._pack(buffer, args, device, stream)
+        module, get_stream = self._module(gpu), stream_getter(map(type, args))
         configs = {first: module.configure(first, *shape)}
-        get_stream = stream_getter(map(type, args))
-        driver_launch, table = driver.api().cuLaunchKernelEx, buffer.table
-        handle = module.in_this_context()
+        driver_launch, handle, table = driver.api().cuLaunchKernelEx, module.handle, buffer.table
 
         def launch(*, stream: object = None if stream is None else first) -> None:
             queue = get_stream(gpu) if stream is None else stream_handle(stream)
@@ -108,36 +101,96 @@ class Function:
                 config = configs[queue] = module.configure(queue, *shape)
             (status,) = driver_launch(config, handle, table, 0)
             if status:
-                module.relaunch(status, config, table, handle)
+                self._launch_carefully(buffer, status, gpu, queue, shape)
 
-        vars(launch)["keeps_alive"] = (args, buffer, stream)
+        vars(launch)["keeps_alive"] = (args, stream)
         return launch
 
-    def _repack(
-        self, data: memoryview, args: tuple[Any, ...], device: int | None, stream: object
-    ) -> tuple[int, int, bool]:
-        """Switch to the packer for these arguments' types, and use it."""
-        kinds = tuple(map(type, args))
-        if kinds not in self._packers:
-            self._packers[kinds] = make_packer(self.cubin, kinds)
-        pack = self._pack = self._packers[kinds]
-        site = pack(data, args, device, stream)
-        assert site is not None
-        return site
+    def _first_launch(self, /, *args: Any, **keywords: Any) -> None:
+        self._switch_launcher(args)(*args, **keywords)
 
-    def _configure(self, shape: tuple[Any, ...]) -> tuple[Any, Any, Any]:
-        (device, stream, ambient), *rest = shape
+    def _switch_launcher(self, args: tuple[Any, ...]) -> Callable[..., None]:
+        """Make ready the fast path for this thread and for arguments of these types."""
+        kinds = tuple(map(type, args))
+        if kinds not in self._launchers:
+            self._signature.check_count(len(kinds))
+            self._launchers[kinds] = write_launcher(
+                self._signature,
+                kinds,
+                thread=self._thread,
+                configs=self._configs,
+                configure=self._configure,
+                general=self._general_launch,
+            )
+        if not hasattr(self._thread, "buffer"):
+            self._thread.buffer = self._signature.new_buffer()
+        return self._use(self._launchers[kinds])
+
+    def _use(self, launcher: Callable[..., None]) -> Callable[..., None]:
+        self.__call__ = launcher  # type: ignore[method-assign]
+        return launcher
+
+    def _general_launch(
+        self,
+        tried: object,
+        status: Any,
+        args: tuple[Any, ...],
+        device: int | None,
+        stream: object,
+        shape: tuple[Any, ...],
+    ) -> None:
+        """Take over from the launcher `tried`. `status` is the driver's answer, if it got one."""
+        launcher = self._switch_launcher(args)
+        if launcher is tried:
+            buffer = self._thread.buffer
+            self._launch_carefully(buffer, status, *self._pack(buffer, args, device, stream), shape)
+        else:
+            launcher(*args, device=device, stream=stream, **dict(zip(_SHAPE, shape, strict=True)))
+
+    def _pack(
+        self, buffer: ArgumentBuffer, args: tuple[Any, ...], device: int | None, stream: object
+    ) -> tuple[int, int]:
+        """Fill the buffer, and return the launch's device and stream."""
+        if device is None:
+            _, device = device_getter(map(type, args))(args)
+        elif type(device) is not int or device < 0:
+            raise UsageError(f"device={device!r} is not the number of a GPU")
+        queue = stream_getter(map(type, args))(device) if stream is None else stream_handle(stream)
+        self._signature.pack(buffer.data, args, device, queue)
+        return device, queue
+
+    def _launch_carefully(
+        self, buffer: ArgumentBuffer, status: Any, device: int, stream: int, shape: tuple[Any, ...]
+    ) -> None:
+        """Launch under the right context, or raise for the `status` of an attempt that had it.
+
+        The driver refuses a kernel's handle under a context that is not its own. Relying on that
+        spares each launch the question of which context is current.
+        """
         module = self._module(device)
-        handle = module.any_context if ambient else module.in_primary_context
-        entry = (driver.api().cuLaunchKernelEx, module.configure(stream, *rest), handle)
+        config = module.configure(stream, *shape)
+        if status is None or status.name in driver.WRONG_CONTEXT:
+            with driver.context_on(device):
+                (status,) = driver.api().cuLaunchKernelEx(config, module.handle, buffer.table, 0)
+        if status:
+            raise module.launch_failure(status, config)
+
+    def _configure(self, context: int | None, device: int, *rest: Any) -> tuple[Any, Any]:
+        module = self._module(device)
+        entry = (module.configure(*rest), module.handle)
         if len(self._configs) >= _MAX_CONFIGS:
             self._configs.clear()
-        with suppress(TypeError):  # a list is no key
-            self._configs[shape] = entry
+        # Any other context may be destroyed, so its handles are kept only under its own id.
+        if module.context == (driver.primary_context_id(device) if context is None else context):
+            self._configs[context, device, *rest] = entry
         return entry
 
     def _module(self, device: int) -> Module:
-        if device not in self._modules:
+        if device not in self._cubins:
             archs = compatible_archs(*driver.capability(device))
-            self._modules[device] = Module(self.cubin if self._arch else self._find(archs), device)
-        return self._modules[device]
+            self._cubins[device] = self.cubin if self._arch else self._find(archs)
+        return Module(self._cubins[device], device)
+
+    @cached_property
+    def _signature(self) -> Signature:
+        return Signature(self.cubin)

@@ -1,14 +1,13 @@
-"""A cubin loaded on one device, and the launch configurations that are valid for it there."""
+"""A cubin loaded in one context, and the launch configurations that are valid for it there."""
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from operator import index
 from typing import Any
 
 from ..arch import compatible_archs
 from ..cubin import Cubin
-from ..errors import DriverError, UsageError
+from ..errors import DriverError, Error, UsageError
 from ..variant import describe
 from . import driver
 
@@ -20,42 +19,30 @@ _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_CLUSTER = (16, 16, 16)
 
-# By cubin key. A library is never unloaded, because a CUDA graph may still hold its kernel.
-_kernels: dict[str, Any] = {}
+# By cubin key and context id. Nothing is unloaded, because a CUDA graph may still hold the kernel.
+_handles: dict[tuple[str, int], Any] = {}
 
 
 class Module:
-    """The kernel is held as a library's, which the driver loads into each context that uses it."""
+    """Loads into the thread's context if that is on `device`, and else into the primary one."""
 
     def __init__(self, cubin: Cubin, device: int) -> None:
         self.cubin, self.device = cubin, device
-        major, minor = driver.capability(device)
-        if cubin.arch not in compatible_archs(major, minor):
-            raise UsageError(f"{self} cannot run on device {device}, an sm_{major}{minor}")
-        cu = driver.api()
-        if cubin.key not in _kernels:
-            library = self._check(cu.cuLibraryLoadData(cubin.data, None, None, 0, None, None, 0))
-            kernel = self._check(cu.cuLibraryGetKernel(library, cubin.symbol.encode()))
-            _kernels.setdefault(cubin.key, kernel)
-        self._kernel = _kernels[cubin.key]
-        self.any_context = cu.CUfunction(int(self._kernel))
-        """A handle that launches in whichever context is current."""
-        self.in_this_context()  # loads now, so that a cubin that cannot run fails here
+        with driver.context_on(device) as self.context:
+            key = (cubin.key, self.context)
+            self.handle = (
+                _handles[key] if key in _handles else _handles.setdefault(key, self._load())
+            )
 
     def __str__(self) -> str:
         return describe(self.cubin.name, self.cubin.params, self.cubin.arch)
 
-    # The driver refuses these two handles under any other context, and `relaunch` then switches.
-    # That spares each launch the question of which device is current.
-
-    def in_this_context(self) -> Any:
-        with driver.context_on(self.device):
-            return self._check(driver.api().cuKernelGetFunction(self._kernel))
-
-    @cached_property
-    def in_primary_context(self) -> Any:
-        with driver.primary_context(self.device):
-            return self.in_this_context()
+    def _load(self) -> Any:
+        major, minor = driver.capability(self.device)
+        if self.cubin.arch not in compatible_archs(major, minor):
+            raise UsageError(f"{self} cannot run on device {self.device}, an sm_{major}{minor}")
+        module = self._check(driver.api().cuModuleLoadData(self.cubin.data))
+        return self._check(driver.api().cuModuleGetFunction(module, self.cubin.symbol.encode()))
 
     def configure(
         self,
@@ -92,20 +79,14 @@ class Module:
             config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
-    def relaunch(self, status: Any, config: Any, table: int, handle: Any) -> None:
-        """Retry a launch that failed for want of the right context; raise for any other cause."""
+    def launch_failure(self, status: Any, config: Any) -> Error:
         cu = driver.api()
-        if handle is not self.any_context or driver.context_device() != self.device:
-            with driver.context_on(self.device):
-                (status,) = cu.cuLaunchKernelEx(config, self.any_context, table, 0)
-        if not status:
-            return
         threads = config.blockDimX * config.blockDimY * config.blockDimZ
         name = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-        unknown, most = cu.cuKernelGetAttribute(name, self._kernel, self.device)
+        unknown, most = cu.cuFuncGetAttribute(name, self.handle)
         if not unknown and threads > most:
-            raise UsageError(f"{self}: block has {threads} threads, and it allows at most {most}")
-        raise driver.failure(status, f"launching {self}")
+            return UsageError(f"{self}: block has {threads} threads, and it allows at most {most}")
+        return driver.failure(status, f"launching {self}")
 
     def _dims(self, name: str, value: Any, most: tuple[int, int, int]) -> tuple[int, int, int]:
         try:
@@ -141,7 +122,8 @@ class Module:
     def _set(self, name: str, value: int) -> None:
         cu = driver.api()
         attribute = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-        self._check(cu.cuKernelSetAttribute(attribute, value, self._kernel, self.device))
+        with driver.context_on(self.device):
+            self._check(cu.cuFuncSetAttribute(self.handle, attribute, value))
 
     def _check(self, result: tuple[Any, ...]) -> Any:
         if result[0]:

@@ -38,9 +38,4 @@ INLINE int warp_inclusive_sum(int value) {
   return value;
 }
 
-// A hint that reads nothing, so it may come before `wait_for_previous_kernel`.
-INLINE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 }  // namespace jc

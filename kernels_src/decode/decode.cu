@@ -33,21 +33,7 @@ INLINE void consume(const Params& params, Heads heads, Schedule<C>& schedule, Sh
 }
 
 template <class C>
-INLINE void produce(const KvCache& cache, const Params& params, Heads heads, Schedule<C>& schedule,
-                    Shared<C>& shared) {
-  for (typename Shared<C>::Cursor cursor; !schedule.done();) {
-    const Segment segment = schedule.next();
-#if PREFETCH & 1
-    if (lane_id() < heads.count)  // the consumers get to this request later
-      for (int channel = 0; channel < C::head_dim; channel += 64)
-        prefetch_to_l2(params.q_row(segment.request, heads.first + lane_id()) + channel);
-#endif
-    load_segment(cache, heads.kv, segment, shared, cursor);
-  }
-}
-
-template <class C, int BlocksPerSm>
-__global__ void __launch_bounds__(C::threads, BlocksPerSm)
+__global__ void __launch_bounds__(C::threads, 1)
 attention(const __grid_constant__ KvCache cache, const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
@@ -56,28 +42,16 @@ attention(const __grid_constant__ KvCache cache, const __grid_constant__ Params 
 
   if (threadIdx.x == 0) shared.pipeline.init(C::consumer_warps);
   if (threadIdx.x == C::consumer_threads) cache.k.prefetch(), cache.v.prefetch();
-#if PREFETCH & 2
-  {
-    const int block = blockIdx.y * gridDim.x + blockIdx.x;
-    const i64 entry = (threadIdx.x * gridDim.x * gridDim.y + block) * 32;
-    if (cache.table && entry < params.requests * cache.table_stride) prefetch_to_l2(cache.table + entry);
-    if (block == 0 && threadIdx.x * 32 < params.requests) prefetch_to_l2(params.seq_lens + threadIdx.x * 32);
-  }
-#endif
   __syncthreads();
-#if EARLY
-  let_next_kernel_start();
-#endif
   wait_for_previous_kernel();
-#if !EARLY
   let_next_kernel_start();
-#endif
 
   Schedule<C> schedule(params, cache.capacity);
   if (warp < C::consumer_warps)
     consume(params, heads, schedule, shared, warp);
   else
-    produce(cache, params, heads, schedule, shared);
+    for (typename Shared<C>::Cursor cursor; !schedule.done();)
+      load_segment(cache, heads.kv, schedule.next(), shared, cursor);
 }
 
 }  // namespace jc::decode

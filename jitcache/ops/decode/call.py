@@ -7,10 +7,12 @@ import torch
 
 from ...errors import UsageError
 from ..plans import PlanCache, absent
-from ..tensors import scale_argument
+from ..tensors import pack_float_scales, pack_scales
 from .plan import SIZES, plan_decode
 
-_PARAMS = struct.Struct(f"@5P Pf Pf Pf0P {SIZES.size}s")  # kernels_src/decode/config.cuh
+_PARAMS = struct.Struct(f"@5P 48s {SIZES.size}s")  # kernels_src/decode/config.cuh
+
+_SCALES = ("scale", "k_scale", "v_scale")
 
 _plans = PlanCache(plan_decode, "q", "kv_cache", "kv_cache's V", "seq_lens", "page_table", "out")
 _NO_V, _NO_TABLE, _NO_OUT = absent(), absent(), absent()
@@ -54,11 +56,11 @@ def decode_attention(
     else:
         k, v = kv_cache, _NO_V
     table = _NO_TABLE if page_table is None else page_table
-    function, device, grid, pack_cache, scratch, default_scale, sizes = _plans.get(
+    function, device, grid, pack_cache, scratch, allocate_out, default_scale, sizes = _plans.get(
         layout, (q, k, v, seq_lens, table, _NO_OUT if out is None else out)
     )
     if out is None:
-        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        out = allocate_out()
     if grid is None:
         return out
 
@@ -66,16 +68,14 @@ def decode_attention(
     if (q_address | out_address) % 16:
         raise UsageError(f"{'q' if q_address % 16 else 'out'} must be aligned to 16 bytes")
     cache = pack_cache(k_address, v.data_ptr() or k_address, table.data_ptr())
+    if scale is None:
+        scale = default_scale
+    all_floats = type(scale) is type(k_scale) is type(v_scale) is float
+    pack = pack_float_scales if all_floats else pack_scales
+    scales = pack(_SCALES, device, scale, k_scale, v_scale)
     stream = torch._C._cuda_getCurrentRawStream(device)
-    params = _PARAMS.pack(
-        q_address,
-        out_address,
-        seq_lens.data_ptr(),
-        *scratch.addresses(stream),
-        *scale_argument("scale", default_scale if scale is None else scale, device),
-        *scale_argument("k_scale", k_scale, device),
-        *scale_argument("v_scale", v_scale, device),
-        sizes,
-    )
+    memory, counters = scratch.addresses(stream)
+    lens = seq_lens.data_ptr()
+    params = _PARAMS.pack(q_address, out_address, lens, memory, counters, scales, sizes)
     function(cache, params, grid=grid, stream=stream, device=device, pdl=pdl)
     return out

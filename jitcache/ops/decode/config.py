@@ -13,9 +13,9 @@ _CONFIG = "jc::decode::Config<{dtype}, {kv_dtype}, {head_dim}, {heads}, {tile_to
 
 KERNEL = Kernel(
     KERNELS_SRC / "decode" / "decode.cu",
-    f"jc::decode::attention<{_CONFIG}, {{blocks_per_sm}}>",
+    f"jc::decode::attention<{_CONFIG}>",
     name="decode_attention",
-    defines={"MERGE_COST": "0.12f", "MERGE_BATCH": 16, "PREFETCH": 3, "EARLY": 0},
+    defines={"MERGE_COST": "0.12f", "MERGE_BATCH": 16},
     constants={
         "block": f"{_CONFIG}::threads",
         "smem": f"sizeof(jc::decode::Shared<{_CONFIG}>)",
@@ -25,6 +25,8 @@ KERNEL = Kernel(
 )
 
 _HEADS_PER_BLOCK = (8, 16, 32)
+# Enough in flight to saturate memory. More is slower: it leaves the next kernel no room to start.
+_RING_BYTES = 96 * 1024
 _FIELDS = ("dtype", "kv_dtype", "head_dim", "group_size")
 
 
@@ -38,7 +40,6 @@ class DecodeConfig:
     heads: int  # query heads that a block serves
     tile_tokens: int
     stages: int
-    blocks_per_sm: int
 
 
 def choose_config(dtype: object, kv_dtype: object, head_dim: int, group_size: int) -> DecodeConfig:
@@ -56,10 +57,11 @@ def choose_config(dtype: object, kv_dtype: object, head_dim: int, group_size: in
         raise UsageError(f"group_size must be a positive integer, not {group_size!r}")
 
     heads = next((n for n in _HEADS_PER_BLOCK if n >= group_size), _HEADS_PER_BLOCK[-1])
-    row_bytes = -(-head_dim * cached.size // 128) * 128
-    tile_tokens = 64
-    stages = min(8, 160 * 1024 // (2 * tile_tokens * row_bytes))
-    return DecodeConfig(activation.name, cached.name, head_dim, heads, tile_tokens, stages, 1)
+    row_bytes = head_dim * cached.size
+    row_bytes += -row_bytes % (128 if row_bytes > 64 else 64)  # as it lies in shared memory
+    tile_tokens = 128 if row_bytes <= 128 else 64
+    stages = max(2, _RING_BYTES // (2 * tile_tokens * row_bytes))
+    return DecodeConfig(activation.name, cached.name, head_dim, heads, tile_tokens, stages)
 
 
 def variants(fields: Mapping[str, Any]) -> Iterator[tuple[Kernel, dict[str, Any]]]:

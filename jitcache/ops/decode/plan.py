@@ -11,7 +11,7 @@ from ...errors import UsageError
 from ...runtime.function import Function
 from ..kv_cache import cache_layout
 from ..scratch import Scratch, shared_scratch
-from ..tensors import Spec, require_one_gpu
+from ..tensors import Spec, allocator, require_one_gpu
 from .config import KERNEL, choose_config
 
 SIZES = struct.Struct("@3i 4q")  # Params from `requests` on
@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     grid: tuple[int, int] | None  # None for a batch of no requests
     pack_cache: Callable[[int, int, int], bytes]  # from the addresses of K, V and the table
     scratch: Scratch
+    allocate_out: Callable[[], torch.Tensor]
     default_scale: float
     sizes: bytes
 
@@ -67,7 +68,7 @@ def plan_decode(
 
     blocks_per_head = -(-group_size // config.heads)
     columns = cache.kv_heads * blocks_per_head
-    rows = max(1, gpu.multi_processor_count * config.blocks_per_sm // columns)
+    rows = max(1, gpu.multi_processor_count // columns)
     constants = function.cubin.constants
     box = (config.tile_tokens, constants["box_channels"])
     sizes = (requests, group_size, blocks_per_head, *q.strides[:2], *out.strides[:2])
@@ -77,6 +78,7 @@ def plan_decode(
         (columns, rows) if requests else None,
         lru_cache(maxsize=256)(partial(cache.pack, box=box)),  # an entry for each layer
         shared_scratch(q.device, columns * rows * constants["block_scratch"], columns * rows),
+        allocator(out),
         head_dim**-0.5,
         SIZES.pack(*sizes),
     )
