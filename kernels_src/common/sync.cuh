@@ -97,7 +97,8 @@ struct WarpGroupBarrier {
   static INLINE bool sync_any(bool mine) {
     u32 any;
     asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0;"
+        "  bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
         : "=r"(any)
         : "r"(u32(mine)), "n"(Id), "n"(Threads)
         : "memory");

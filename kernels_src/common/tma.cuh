@@ -11,12 +11,12 @@ struct alignas(128) TensorMap {
 
   INLINE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
-  // Copies the box at these coordinates, innermost first.
-  INLINE void load(u32 destination, Barrier& done, u64 l2_policy, int x, int y, int z, int w) const {
+  // Copies the box at these coordinates, innermost first, under an L2 policy.
+  INLINE void load(u32 destination, Barrier& done, u64 policy, int x, int y, int z, int w) const {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(destination),
-        "l"(this), "r"(done.address()), "l"(l2_policy), "r"(x), "r"(y), "r"(z), "r"(w)
+        "l"(this), "r"(done.address()), "l"(policy), "r"(x), "r"(y), "r"(z), "r"(w)
         : "memory");
   }
 };

@@ -81,7 +81,8 @@ class WarpAttention {
     constexpr u32 exponents = 0x7f807f80;
     u32 largest = 0;
 #pragma unroll
-    for (const uint2 q : query) largest = __vmaxu2(largest, __vmaxu2(q.x & exponents, q.y & exponents));
+    for (const uint2 q : query)
+      largest = __vmaxu2(largest, __vmaxu2(q.x & exponents, q.y & exponents));
     largest = max(largest >> 16, largest & 0xffff);
     largest = max(largest, __shfl_xor_sync(whole_warp, largest, 1));
     largest = max(largest, __shfl_xor_sync(whole_warp, largest, 2));

@@ -52,7 +52,7 @@ struct BlockScratch {
   Partial<C> continuing[C::heads], opening[C::heads];
 };
 
-// jitcache/ops/decode/call.py packs this.
+// jitcache/ops/decode/call.py and plan.py pack this.
 struct Params {
   const u16* q;
   u16* out;

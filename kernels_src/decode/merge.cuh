@@ -100,7 +100,7 @@ INLINE void finish_segment(const Params& params, Heads heads, Segment segment, f
   if (!ConsumerBarrier<C>::sync_any(last)) return;
   for_each_quad<C>(heads.count, [&](int head, int channel) {
     const auto of_block = [&](int part) -> auto& { return scratch(part)[head]; };
-    write_output(merge<MERGE_BATCH>(segment.blocks, channel, of_block), head, channel);
+    write_output(merge<16>(segment.blocks, channel, of_block), head, channel);
   });
 }
 

@@ -61,7 +61,8 @@ class Schedule {
   // A request of n tiles in shares of s takes s tile times to read, and then one block merges n / s
   // partial results. The sum is least where s grows as the root of n.
   static INLINE int least_share(int tiles) {
-    const float square = tiles * (MERGE_COST * 64.f / C::tile_tokens);
+    constexpr float merge_cost = 0.12f;  // of one partial result, in tile times
+    const float square = tiles * merge_cost;
     return __float2int_ru(square * rsqrtf(square));
   }
 

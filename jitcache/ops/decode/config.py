@@ -15,7 +15,6 @@ KERNEL = Kernel(
     KERNELS_SRC / "decode" / "decode.cu",
     f"jc::decode::attention<{_CONFIG}>",
     name="decode_attention",
-    defines={"MERGE_COST": "0.12f", "MERGE_BATCH": 16},
     constants={
         "block": f"{_CONFIG}::threads",
         "smem": f"sizeof(jc::decode::Shared<{_CONFIG}>)",
