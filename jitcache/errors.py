@@ -1,5 +1,7 @@
 """The exceptions that jitcache raises."""
 
+from collections.abc import Iterable, Sequence
+
 
 class Error(Exception):
     """Base class of every jitcache error."""
@@ -22,7 +24,14 @@ class ToolchainError(CompileError):
 
 
 class CacheMiss(Error):
-    """No store holds the variant, and it may not or cannot be compiled."""
+    """No store holds the variant, and it may not or cannot be compiled.
+
+    `differences` says how the nearest stored variant differs from it, as `jitcache why` does.
+    """
+
+    def __init__(self, message: str, differences: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.differences = list(differences)
 
 
 class BundleError(Error):
@@ -31,3 +40,12 @@ class BundleError(Error):
 
 class DriverError(Error):
     """The CUDA driver is missing or refused a call."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return the end of a message that names the likely word, or nothing if none is close."""
+    from difflib import get_close_matches
+
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = get_close_matches(word.lower(), by_lower_case, n=1)
+    return f"; did you mean {by_lower_case[close[0]]}?" if close else ""

@@ -4,18 +4,19 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import index
 from typing import Any
 
 from .dtypes import find_dtype
-from .errors import UsageError
+from .errors import UsageError, did_you_mean
 
 Value = int | bool | str
 """A parameter's value in canonical form: a string is a dtype's name or a C++ name."""
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
 _CPP_NAME = re.compile(r"(::)?[A-Za-z_][\w:<>,*&\- ]*", re.ASCII)
-_INTEGER = re.compile(r"-?(0|[1-9]\d*)", re.ASCII)
+_INTEGER = re.compile(r"-?(0|[1-9]\d{0,19})", re.ASCII)
 
 
 def digest(*parts: object) -> str:
@@ -29,7 +30,7 @@ def canonical_params(params: Mapping[str, object]) -> dict[str, Value]:
 
 
 def _canonical(name: str, value: Any) -> Value:
-    if isinstance(value, bool):
+    if isinstance(value, bool) or (type(value) is int and -(2**63) <= value < 2**64):
         return value
     if isinstance(value, str):
         text = " ".join(value.split())
@@ -39,7 +40,7 @@ def _canonical(name: str, value: Any) -> Value:
             return text == "true"
         if _INTEGER.fullmatch(text):
             return _canonical(name, int(text))
-        if _CPP_NAME.fullmatch(text) and text.count("<") == text.count(">"):
+        if _CPP_NAME.fullmatch(text) and _is_one_name(text):
             return text
     elif hasattr(type(value), "__index__"):
         try:
@@ -54,8 +55,15 @@ def _canonical(name: str, value: Any) -> Value:
     )
 
 
+def _is_one_name(text: str) -> bool:
+    """Whether the text stays one template argument, with no sign outside its own brackets."""
+    while (outer := re.sub(r"<[^<>]*>", "", text)) != text:
+        text = outer
+    return not re.search(r"[<>,\-]", text)
+
+
 def _to_cpp(value: Value) -> str:
-    if isinstance(value, bool):
+    if not isinstance(value, str):
         return str(value).lower()
     dtype = find_dtype(value)
     return dtype.cpp if dtype else str(value)
@@ -79,15 +87,23 @@ class Template:
     include_dirs: tuple[str, ...]
     options: tuple[str, ...]
 
+    @cached_property
+    def parameters(self) -> set[str]:
+        texts = (self.entry, *self.defines.values(), *self.constants.values())
+        return set(PLACEHOLDER.findall(" ".join(texts)))
+
     def variant(self, arch: str, params: Mapping[str, object]) -> "Variant":
         """Fill in the placeholders. `params` must name exactly those."""
-        texts = (self.entry, *self.defines.values(), *self.constants.values())
-        wanted = set(PLACEHOLDER.findall(" ".join(texts)))
+        wanted = self.parameters
         if wanted != params.keys():
-            faults = [f"no placeholder is named {name}" for name in sorted(params.keys() - wanted)]
-            faults += (f"{{{name}}} has no value" for name in sorted(wanted - params.keys()))
+            unset = sorted(wanted - params.keys())
+            faults = [
+                f"no placeholder is named {name}{did_you_mean(name, unset)}"
+                for name in sorted(params.keys() - wanted)
+            ]
+            faults += (f"{{{name}}} has no value" for name in unset)
             raise UsageError(
-                f"{self.name}: {'; '.join(faults)} "
+                f"{self.name}: {'; '.join(faults).replace('?;', '?')} "
                 f"(its parameters: {', '.join(sorted(wanted)) or 'none'})"
             )
         values = canonical_params(params)

@@ -9,7 +9,8 @@ from ..errors import CompileError
 from ..variant import Variant, digest
 from . import diagnostics, probe
 from .elf import parameter_layout
-from .process import run_worker
+from .mirror import mirrored
+from .process import Limits, run_worker
 from .sources import Sources
 from .std_headers import STD_HEADERS
 from .toolchain import Toolchain
@@ -34,12 +35,11 @@ def build_key(request: str, toolchain: Toolchain) -> str:
 
 
 def compile_variant(
-    variant: Variant, sources: Sources, toolchain: Toolchain, timeout: float
+    variant: Variant, sources: Sources, toolchain: Toolchain, limits: Limits
 ) -> Cubin:
     """Compile in a worker process, and raise CompileError if that fails."""
-    cwd = sources.home or os.path.dirname(toolchain.library)  # a folder that holds no header
     try:
-        result, headers_read = run_worker(_job(variant, sources, toolchain), cwd, timeout)
+        result, headers_read = _run(_job(variant, sources, toolchain), sources, toolchain, limits)
     except CompileError as error:
         raise CompileError(f"cannot compile {variant}: {error}", error.log) from None
     log = diagnostics.without_timings(result["log"])
@@ -56,10 +56,7 @@ def compile_variant(
         message = f"cannot compile {variant}: it defines no kernel {variant.entry}: {error}"
         raise CompileError(message, log) from None
     types = probe.read_types(answer)
-    own = tuple(folder + os.sep for folder in toolchain.include_dirs)
-    computed = sources.computed_includes(
-        path for path in headers_read.splitlines() if not path.startswith(own)
-    )
+    computed = sources.computed_includes(headers_read)
     request = request_key(variant, sources)
     key = build_key(request, toolchain)
     return Cubin(
@@ -83,6 +80,25 @@ def compile_variant(
         data=data,
         origin="compiled",
     )
+
+
+def _run(
+    job: dict[str, Any], sources: Sources, toolchain: Toolchain, limits: Limits
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the worker's result, and the project's headers that it read."""
+    home = sources.home or os.path.dirname(toolchain.library)  # a folder that holds no header
+    own = tuple(folder + os.sep for folder in toolchain.include_dirs)
+    copies = sources.cleaned_headers()
+    try:
+        with mirrored(home, sources.folders(), copies) as cwd:
+            result, printed = run_worker(job, cwd, limits)
+    except OSError as error:
+        raise CompileError(f"its headers could not be copied to be cleaned: {error}") from None
+    read = [path for path in printed.splitlines() if not path.startswith(own)]
+    seen = sources.extended(read)
+    if seen.cleaned_headers().keys() - copies.keys():  # a macro names one
+        return _run(job, seen, toolchain, limits)
+    return result, read
 
 
 def _job(variant: Variant, sources: Sources, toolchain: Toolchain) -> dict[str, Any]:

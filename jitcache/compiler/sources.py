@@ -1,10 +1,12 @@
 """Finds and hashes the project files that a kernel reaches, with no compiler."""
 
+import codecs
 import copy
 import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from ..errors import UsageError
 from ..variant import Template, digest
@@ -17,21 +19,46 @@ _INCLUDE = re.compile(rb'(?:#[ \t]*include[ \t]*|__has_include\s*\(\s*)(["<])([^
 
 def _clean(content: bytes) -> bytes:
     """Drop what editors add and the compiler ignores, so that it does not change a key."""
-    return content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = content.decode("utf-16", "replace").encode()
+    return content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def _read(path: str) -> bytes | None:
+    content = _read_raw(path)
+    return content and _clean(content)
+
+
+def _read_raw(path: str) -> bytes | None:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return _clean(file.readall())
+        file = os.open(path, os.O_RDONLY)  # a file object would double the cost of a read
+        try:
+            chunks = []
+            while chunk := os.read(file, 1 << 16):
+                chunks.append(chunk)
+            return b"".join(chunks)
+        finally:
+            os.close(file)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
     except OSError as error:
+        if not os.path.lexists(path):  # in a folder that this user cannot enter
+            return None
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _needs_cleaning(content: bytes) -> bool:
+    return _clean(content) != content.replace(b"\r\n", b"\n")
 
 
 def _hash(content: bytes | None) -> str:
     return "" if content is None else hashlib.sha256(content).hexdigest()
+
+
+@lru_cache(maxsize=1024)
+def _includes(content: bytes) -> list[tuple[bytes, bytes]]:
+    code = _COMMENT_OR_LITERAL.sub(lambda m: m[1] or b" ", content.replace(b"\\\n", b""))
+    return _INCLUDE.findall(code)
 
 
 class Sources:
@@ -48,7 +75,7 @@ class Sources:
         """Digests by path from `home`."""
         if template.path is None:
             self.filename = f"{template.name}.cu"
-            self.roots = template.include_dirs
+            self.roots = tuple(filter(os.path.isdir, template.include_dirs))
             content: bytes | None = _clean((template.text or "").encode())
         else:
             folder, self.filename = os.path.split(template.path)
@@ -66,11 +93,8 @@ class Sources:
 
     def _follow(self, content: bytes, folder: str | None) -> list[tuple[str, str]]:
         """Return each header's spelling and digest, in the order of inclusion."""
-        if b"include" not in content:
-            return []
-        code = _COMMENT_OR_LITERAL.sub(lambda m: m[1] or b" ", content.replace(b"\\\n", b""))
         found = []
-        for bracket, spelling in _INCLUDE.findall(code):
+        for bracket, spelling in _includes(content):
             nearby = (folder,) if folder and bracket == b'"' else ()
             found += self._include(os.fsdecode(spelling), (*nearby, *self.roots))
         return found
@@ -104,6 +128,12 @@ class Sources:
         A cubin keeps these, and is current only while `still_has` them. Paths that would shadow
         such a header, or that it probes in vain, get an empty digest.
         """
+        late = self.extended(read_by_compiler)
+        new = late._probed.keys() - self._probed.keys()
+        return {self._label(path): _hash(late._probed[path]) for path in sorted(new)}
+
+    def extended(self, read_by_compiler: Iterable[str]) -> "Sources":
+        """Return a snapshot that holds these headers too."""
         late = copy.deepcopy(self)
         for path in map(self._path, read_by_compiler):
             if path not in late._probed and os.path.isfile(path):
@@ -111,9 +141,25 @@ class Sources:
                 for root in self.roots:
                     if path.startswith(root + os.sep):
                         late._include(os.path.relpath(path, root), self.roots)
-        new = late._probed.keys() - self._probed.keys()
-        return {self._label(path): _hash(late._probed[path]) for path in sorted(new)}
+        return late
+
+    def folders(self) -> set[str]:
+        found = (path for path, content in self._probed.items() if content is not None)
+        return {*self.roots, *map(os.path.dirname, found)}
+
+    def cleaned_headers(self) -> dict[str, bytes]:
+        """Return, by path, the headers from which more than a CRLF's CR had to be cleaned."""
+        source = self._path(self.filename)
+        return {
+            path: content
+            for path, content in self._probed.items()
+            if content is not None and path != source and _needs_cleaning(_read_raw(path) or b"")
+        }
 
     def still_has(self, files: Mapping[str, str]) -> bool:
         """Whether the files, by path from `home`, have these digests now."""
-        return all(_hash(_read(self._path(label))) == wanted for label, wanted in files.items())
+        return not files or all(self.digest_of(label) == wanted for label, wanted in files.items())
+
+    def digest_of(self, label: str) -> str:
+        """Return a file's digest as it is now, or an empty one if it is not there."""
+        return _hash(_read(self._path(label)))

@@ -7,6 +7,7 @@ and imports the standard library alone, which keeps its start to a few milliseco
 import ctypes
 import json
 import os
+import resource
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -67,12 +68,23 @@ def _compile(job: dict[str, Any]) -> dict[str, Any]:
     return {**result, "archs": _supported_archs(nvrtc)}
 
 
+def _limit(kind: int, most: int) -> None:
+    limits = (limit for limit in resource.getrlimit(kind) if limit != resource.RLIM_INFINITY)
+    resource.setrlimit(kind, (min([most, *limits]),) * 2)
+
+
 def main() -> None:
+    parent, memory = map(int, sys.argv[1:])
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, _SIGKILL)  # never outlive the caller
+    if os.getppid() != parent:
+        return
+    _limit(resource.RLIMIT_DATA, memory)
+    _limit(resource.RLIMIT_CORE, 0)
+    job = json.loads(sys.stdin.readline())  # not to the end: the caller's forks hold the pipe too
     reply = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever NVRTC prints stays out of the reply
     with reply:
-        json.dump(_compile(json.load(sys.stdin)), reply)
+        json.dump(_compile(job), reply)
     os._exit(0)  # NVRTC's destructors are slow
 
 
