@@ -8,12 +8,29 @@ from .errors import UsageError
 _SPELLING = re.compile(r"(?:sm_?)?([1-9]\d?)\.?(\d)([af]?)", re.ASCII)
 
 
+# Jetson and DRIVE chips. Other chips do not run their cubins, and they belong to no `f` family.
+_TEGRA = {(5, 3), (6, 2), (7, 2), (8, 7), (8, 8), (10, 1)}
+
+
 def parse_arch(value: object) -> str:
     """Return the `sm_90a` form of `sm_90a`, `SM90A`, `90a` or `9.0a`."""
-    match = _SPELLING.fullmatch(str(value).strip().lower())
-    if not match:
+    arch = _parse(str(value))
+    if not arch:
         raise UsageError(f"{value!r} is not a GPU architecture; write it like sm_80 or sm_90a")
-    return "sm_" + "".join(match.groups())
+    return arch
+
+
+@lru_cache
+def _parse(text: str) -> str | None:
+    match = _SPELLING.fullmatch(text.strip().lower())
+    return "sm_" + "".join(match.groups()) if match else None
+
+
+@lru_cache
+def stand_ins(arch: str) -> tuple[str, ...]:
+    """Return this target, and then the others that run on the chip that it names, best first."""
+    chip = divmod(int(arch[3:].rstrip("af")), 10)
+    return tuple(dict.fromkeys((arch, *compatible_archs(*chip))))
 
 
 @lru_cache
@@ -25,5 +42,8 @@ def compatible_archs(major: int, minor: int) -> tuple[str, ...]:
     archs = [f"sm_{major}{minor}a"] if major >= 9 else []
     suffixes = ("f", "") if major >= 10 else ("",)
     for older in range(minor, -1, -1):
-        archs += (f"sm_{major}{older}{suffix}" for suffix in suffixes)
+        if older == minor or (major, older) not in _TEGRA:
+            archs += (f"sm_{major}{older}{suffix}" for suffix in suffixes)
+        if (major, minor) in _TEGRA:
+            suffixes = ("",)
     return tuple(archs)

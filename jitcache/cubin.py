@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 import struct
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from .variant import Value, describe, digest
@@ -10,9 +12,22 @@ from .variant import Value, describe, digest
 Origin = Literal["memory", "bundle", "disk", "remote", "compiled"]
 
 _PREFIX = struct.Struct("<32sI")  # SHA-256 of all that follows it; length of the description
+_NAME_FIELD = re.compile(rb'\{"name":("[\w.\-\\]+")')
+
+NAME_BYTES = 1300
+"""How much of a serialised cubin `peek_name` needs."""
 
 
-def name_key(name: str, params: dict[str, Value], arch: str) -> str:
+def peek_name(head: bytes) -> str | None:
+    """Return the kernel's name from the start of a serialised cubin, with no check of the rest."""
+    match = _NAME_FIELD.match(head, _PREFIX.size)
+    try:
+        return str(json.loads(match[1])) if match else None
+    except ValueError:
+        return None
+
+
+def name_key(name: str, params: Mapping[str, Value], arch: str) -> str:
     """The key under which a variant is found without its source."""
     return digest("name", name, sorted(params.items()), arch)
 
@@ -54,6 +69,11 @@ class Cubin(NamedTuple):
 
     def __repr__(self) -> str:
         return f"<Cubin {describe(self.name, self.params, self.arch)}, {self.origin}>"
+
+    @property
+    def compiler_version(self) -> tuple[int, ...]:
+        """NVRTC's major and minor version."""
+        return tuple(map(int, re.findall(r"\d+", self.toolchain)[:2]))
 
     def to_bytes(self) -> bytes:
         """Serialise. Equal cubins give equal bytes, wherever they came from."""

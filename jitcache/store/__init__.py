@@ -1,1 +1,13 @@
 """Where cubins are kept. Nothing here needs a compiler, a GPU or its driver."""
+
+from typing import NamedTuple
+
+from ..cubin import Cubin
+
+
+class Found(NamedTuple):
+    """A cubin; and for one in the disk cache, its key there and how long it took to compile."""
+
+    cubin: Cubin
+    key: str = ""
+    seconds: float = 0.0

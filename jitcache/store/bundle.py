@@ -4,16 +4,16 @@ docs/bundle-format.md gives the layout.
 """
 
 import os
-import secrets
 import struct
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from ..cubin import Cubin, name_key
+from ..cubin import NAME_BYTES, Cubin, name_key, peek_name
 from ..errors import BundleError
 from ..variant import describe
+from .atomic import replace_file
 
 MAGIC = b"JITCACHE"
 VERSION = 1
@@ -41,10 +41,10 @@ class Bundle:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         try:
-            self._file = os.open(self.path, os.O_RDONLY)
+            self._file = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError as error:
             raise BundleError(f"cannot open bundle {self.path}: {error.strerror}") from None
-        weakref.finalize(self, os.close, self._file)
+        weakref.finalize(self, os.close, self._file).atexit = False
 
         start = self._read(0, len(MAGIC) + 4)
         if not start.startswith(MAGIC):
@@ -55,17 +55,27 @@ class Bundle:
                 f"bundle {self.path} has format {version}, and this jitcache reads up to "
                 f"{VERSION}: upgrade jitcache or build the bundle again"
             )
-        *_, self._slots, self._entries, size = _HEADER.unpack(self._read_sealed(0, _HEADER_SIZE))
-        actual = os.fstat(self._file).st_size
-        if size != actual:
-            raise self._damaged(f"it has {actual} bytes of {size}")
+        header = _HEADER.unpack(self._read_sealed(0, _HEADER_SIZE))
+        self._slots, self._entries = header[2:4]
+        self.size = os.fstat(self._file).st_size
+        if self.size != header[4]:
+            raise self._damaged(f"it has {self.size} bytes of {header[4]}")
+        if version < 1 or not 2 * self._entries < self._slots <= self.size // _SLOT_SIZE:
+            raise self._damaged("its header is not valid")
 
     def __len__(self) -> int:
         return int(self._entries)
 
     def __iter__(self) -> Iterator[Cubin]:
-        places = {self._slot(index)[1:] for index in range(self._slots)}
-        return (self._entry(offset, size) for offset, size in sorted(places) if size)
+        """Yield every cubin. A pass that ends has checked each byte of the file."""
+        return (self._entry(offset, size) for offset, size in self._places())
+
+    def scan(self, wanted: Callable[[str], bool]) -> Iterator[Cubin]:
+        """Yield the cubins whose name is wanted, without reading the others."""
+        for offset, size in self._places():
+            name = peek_name(self._read(offset, min(size, NAME_BYTES)))
+            if name is None or wanted(name):
+                yield self._entry(offset, size)
 
     def get(self, key: str) -> Cubin | None:
         """Return the cubin with this request key or name key."""
@@ -78,8 +88,18 @@ class Bundle:
                 return self._entry(offset, size)
         return None
 
+    def _places(self) -> list[tuple[int, int]]:
+        places = {self._slot(index)[1:] for index in range(self._slots)} - {(0, 0)}
+        if len(places) != self._entries:
+            raise self._damaged(f"its index has {len(places)} entries of {self._entries}")
+        return sorted(places)
+
     def _slot(self, index: int) -> tuple[bytes, int, int]:
-        return _SLOT.unpack(self._read_sealed(_HEADER_SIZE + index * _SLOT_SIZE, _SLOT_SIZE))
+        place = _HEADER_SIZE + index * _SLOT_SIZE
+        tag, offset, size = _SLOT.unpack(self._read_sealed(place, _SLOT_SIZE))
+        if offset + size > self.size:
+            raise self._damaged("its index points past its end")
+        return tag, offset, size
 
     def _entry(self, offset: int, size: int) -> Cubin:
         try:
@@ -104,17 +124,12 @@ class Bundle:
         return BundleError(f"bundle {self.path} is damaged: {how}; copy or build it again")
 
 
-def write_bundle(path: str | os.PathLike[str], cubins: Iterable[Cubin]) -> None:
-    """Replace `path` in one step. The same cubins, in any order, give the same bytes."""
-    by_name: dict[str, Cubin] = {}
-    for cubin in cubins:
-        twin = by_name.setdefault(name_key(cubin.name, cubin.params, cubin.arch), cubin)
-        if twin.request != cubin.request:
-            raise BundleError(
-                f"two different kernels are both {describe(cubin.name, cubin.params, cubin.arch)}"
-                ": give one of them another name"
-            )
+def write_bundle(path: str | os.PathLike[str], cubins: Iterable[Cubin]) -> int:
+    """Replace `path` in one step, and return its number of entries.
 
+    The same cubins, in any order, give the same bytes.
+    """
+    by_name = _distinct(cubins)
     slots = [(bytes(16), 0, 0)] * (4 * len(by_name) + 1)  # two keys each, at most half full
     offset = _HEADER_SIZE + len(slots) * _SLOT_SIZE
     records = []
@@ -127,20 +142,21 @@ def write_bundle(path: str | os.PathLike[str], cubins: Iterable[Cubin]) -> None:
 
     header = _seal(_HEADER.pack(MAGIC, VERSION, len(slots), len(records), offset), 0)
     table = (_seal(_SLOT.pack(*s), _HEADER_SIZE + i * _SLOT_SIZE) for i, s in enumerate(slots))
-    _replace(Path(path), [header, *table, *records])
-
-
-def _replace(path: Path, pieces: Iterable[bytes]) -> None:
-    draft = path.parent / f".{path.name}.{secrets.token_hex(4)}.tmp"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("xb") as file:
-                file.writelines(pieces)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(Path(path), [header, *table, *records])
     except OSError as error:
         raise BundleError(f"cannot write bundle {path}: {error.strerror}") from None
+    return len(records)
+
+
+def _distinct(cubins: Iterable[Cubin]) -> dict[str, Cubin]:
+    """Of two builds of one variant, keep the older compiler's, which more drivers can load."""
+    by_name: dict[str, Cubin] = {}
+    for cubin in sorted(cubins, key=lambda cubin: (cubin.compiler_version, cubin.key)):
+        twin = by_name.setdefault(name_key(cubin.name, cubin.params, cubin.arch), cubin)
+        if (twin.request, twin.computed_includes) != (cubin.request, cubin.computed_includes):
+            raise BundleError(
+                f"two different kernels are both {describe(cubin.name, cubin.params, cubin.arch)}"
+                ": build them from the same sources and options, or give one another name"
+            )
+    return by_name

@@ -1,89 +1,225 @@
-"""The node's cache of compiled variants, on diskcache."""
+"""The node's cache of compiled variants. A failing cache is one warning; a damaged one mends."""
 
 import logging
-import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager
+import struct
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import diskcache
-
-from ..cubin import Cubin, name_key
+from ..cubin import NAME_BYTES, Cubin, name_key, peek_name
+from . import Found, flight
+from .database import EMPTY_BYTES, PATIENCE, Damaged, Database, Locked
+from .usage import UsageLog
 
 _log = logging.getLogger("jitcache")
 
 _NAME = "name:"  # starts the rows that lead from a name key to the latest build's key
+_SECONDS = struct.Struct("<f")
+_CRC_BYTES = 4
+_AFTER_EVICTION = 0.9  # of the cap, so that a full cache does not evict on every store
 
 
-class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
-    """Refuses to unpickle, whatever a row of the database says."""
+class Entry(NamedTuple):
+    """What is known of an entry without reading it."""
 
-    def get(self, key: Any, raw: bool) -> Any:
-        return key if raw else None
+    key: str
+    name: str | None  # None where it is damaged
+    size: int
+    used: float  # when it was last stored or hit
 
-    def fetch(self, mode: int, filename: str | None, value: Any, read: bool) -> Any:
-        if mode not in (diskcache.core.MODE_RAW, diskcache.core.MODE_BINARY):
-            return None
-        return super().fetch(mode, filename, value, read)
+
+def _seal(key: str, payload: bytes) -> bytes:
+    """Put a CRC in front that covers the key too: a damaged index may lead to another row."""
+    return zlib.crc32(payload, zlib.crc32(key.encode())).to_bytes(_CRC_BYTES, "little") + payload
 
 
 class DiskStore:
-    """Cubins by build key. A damaged entry is a miss; a failing cache is one warning."""
+    """Cubins by build key. With `read_only`, no file is created or changed."""
 
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
-        self._cache: diskcache.Cache | None = None
-        self._warned = False
+    def __init__(self, folder: Path, max_size: int, *, read_only: bool = False) -> None:
+        self.folder, self.max_size = folder, max_size
+        self._read_only = read_only
+        self._database = Database(folder, read_only)
+        self._usage = UsageLog(folder)
+        self._resting_until = 0.0
+        self._failing = self._warned = False
+        self._damaged_keys: set[str] = set()
 
-    def exists(self) -> bool:
-        return self._cache is not None or (self.directory / diskcache.core.DBNAME).exists()
-
-    def get(self, key: str) -> Cubin | None:
-        record = self._get(key)
+    def get(self, key: str) -> Found | None:
         try:
-            return Cubin.from_bytes(record, "disk") if isinstance(record, bytes) else None
+            return self._load(key)
+        except (Damaged, OSError) as error:
+            self._recover(error)
         except ValueError as error:
-            _log.warning("ignoring a damaged entry of %s: %s", self.directory, error)
-            return None
-
-    def get_by_name(self, name: str) -> Cubin | None:
-        """Return the cubin that `remember_name` last saw under this name key."""
-        key = self._get(_NAME + name)
-        return self.get(key) if isinstance(key, str) else None
-
-    def put(self, key: str, cubin: Cubin) -> None:
-        with self._tolerating_failure():
-            self._open().set(key, cubin.to_bytes())
-
-    def remember_name(self, key: str, cubin: Cubin) -> None:
-        row = _NAME + name_key(cubin.name, cubin.params, cubin.arch)
-        if self._get(row) != key:
-            with self._tolerating_failure():
-                self._open().set(row, key)
-
-    def __iter__(self) -> Iterator[Cubin]:
-        keys = list(self._open()) if self.exists() else []
-        for key in keys:
-            if isinstance(key, str) and not key.startswith(_NAME) and (cubin := self.get(key)):
-                yield cubin
-
-    def _get(self, key: str) -> object:
-        with self._tolerating_failure():
-            if self.exists():
-                return self._open().get(key)
+            if key not in self._damaged_keys:
+                self._damaged_keys.add(key)
+                _log.warning("ignoring a damaged entry of the cache in %s: %s", self.folder, error)
         return None
 
-    def _open(self) -> diskcache.Cache:
-        if self._cache is None:
-            self._cache = diskcache.Cache(self.directory, disk=_BytesOnly)
-        return self._cache
+    def get_by_name(self, name: str) -> Found | None:
+        """Return the build that was last stored or hit under this name key."""
+        key = self._named(_NAME + name)
+        return self.get(key) if key else None
+
+    def put(self, key: str, cubin: Cubin, seconds: float) -> None:
+        record = _seal(key, _SECONDS.pack(seconds) + cubin.to_bytes())
+        self._write(key, {key: record, **self._name_row(key, cubin)})
+        if self.size() > self.max_size:
+            with self._tolerating_failure():
+                entries = self.entries()
+                doomed = self.beyond(entries, int(self.max_size * _AFTER_EVICTION))
+                self.remove(entry.key for entry in doomed if entry.key != key)
+
+    def remember_name(self, key: str, cubin: Cubin) -> None:
+        if self._named(_NAME + name_key(cubin.name, cubin.params, cubin.arch)) != key:
+            self._write(key, self._name_row(key, cubin))
+
+    @contextmanager
+    def building(self, key: str, patience: float) -> Iterator[None]:
+        """Wait until no other thread or process builds this key; where locks fail, go ahead."""
+        with flight.among_threads(self.folder, key), ExitStack() as held:
+            if not self._failing:  # or there would be no result to wait for
+                with self._tolerating_failure():
+                    held.enter_context(flight.among_processes(self.folder, key, patience))
+            yield
+
+    def scan(self, wanted: Callable[[str], bool]) -> Iterator[Cubin]:
+        """Yield the sound entries whose name is wanted."""
+        with self._tolerating_failure():
+            for entry in self.entries():
+                if entry.name and wanted(entry.name) and (found := self.get(entry.key)):
+                    yield found.cubin
+
+    # What follows is for upkeep, and raises Damaged or OSError.
+
+    def size(self) -> int:
+        return self._database.size()
+
+    def entries(self) -> list[Entry]:
+        """Return every entry, the most recently used first."""
+        rows = self._database.select(
+            "SELECT CAST(key AS TEXT), CAST(substr(value, ?, ?) AS BLOB), length(value), "
+            "CAST(store_time AS REAL) FROM Cache WHERE CAST(key AS TEXT) NOT LIKE ?",
+            1 + _CRC_BYTES + _SECONDS.size,
+            NAME_BYTES,
+            f"{_NAME}%",
+        )
+        usage = self._usage.read()
+        entries = (
+            Entry(key, peek_name(head or b""), size or 0, max(stored or 0, usage.last_use(key)))
+            for key, head, size, stored in rows
+        )
+        return sorted(entries, key=lambda entry: entry.used, reverse=True)
+
+    def beyond(self, entries: Sequence[Entry], size: int) -> Sequence[Entry]:
+        """Return the tail of `entries` that must go for the rest to fit a file of this size."""
+        total = sum(entry.size for entry in self.entries()) or 1
+        room = (size - EMPTY_BYTES) * total / max(self.size() - EMPTY_BYTES, total)
+        for position, entry in enumerate(entries):
+            room -= entry.size
+            if room < -0.5:
+                return entries[position:]
+        return []
+
+    def remove(self, keys: Iterable[str]) -> None:
+        with self._database.transaction() as cache:
+            for key in keys:
+                cache.delete(key)
+                cache.evict(key)  # the names that lead to it
+        self._usage.fold(keep=[entry.key for entry in self.entries()])
+
+    def faults(self) -> dict[str, str]:
+        """Check everything, and return what is wrong with each damaged entry, by its key."""
+        for (verdict,) in self._database.select("PRAGMA integrity_check(1)"):
+            if verdict != "ok":
+                raise Damaged(" ".join(verdict.split()))
+        faults = {}
+        for entry in self.entries():
+            try:
+                self._load(entry.key)
+            except ValueError as error:
+                faults[entry.key] = str(error)
+        return faults
+
+    def discard(self) -> None:
+        self._database.discard()
+
+    def _load(self, key: str) -> Found | None:
+        payload = self._read(key)
+        if payload is None:
+            return None
+        cubin = Cubin.from_bytes(payload[_SECONDS.size :], "disk")
+        return Found(cubin, key, *_SECONDS.unpack_from(payload))
+
+    def _read(self, key: str) -> bytes | None:
+        if self._resting_until and time.monotonic() < self._resting_until:
+            return None
+        query = "SELECT CAST(value AS BLOB) FROM Cache WHERE key = ? AND raw = 1"
+        for (record,) in self._database.select(query, key):
+            if record and _seal(key, payload := record[_CRC_BYTES:]) == record:
+                return bytes(payload)
+            raise ValueError("an entry fails its checksum")
+        return None
+
+    def _named(self, row: str) -> str | None:
+        try:
+            return (self._read(row) or b"").decode()
+        except (Damaged, OSError) as error:
+            self._recover(error)
+        except ValueError:
+            pass  # the next hit by source writes the row again
+        return None
+
+    def _name_row(self, key: str, cubin: Cubin) -> dict[str, bytes]:
+        row = _NAME + name_key(cubin.name, cubin.params, cubin.arch)
+        return {row: _seal(row, key.encode())}
+
+    def _write(self, tag: str, rows: dict[str, bytes]) -> None:
+        for _ in range(2):  # the second time, into the database that replaces a damaged one
+            if time.monotonic() < self._resting_until:
+                return
+            with self._tolerating_failure():
+                with self._database.transaction() as cache:
+                    for key, value in rows.items():
+                        cache.set(key, value, tag=None if key == tag else tag)
+                self._confirm(rows)
+                self._failing = False
+                return
+
+    def _confirm(self, keys: Iterable[str]) -> None:
+        """Some damage lets a write succeed and still be lost; that must not go on for ever."""
+        try:
+            for key in keys:
+                self._read(key)
+        except ValueError:
+            raise Damaged("it does not return what was stored") from None
 
     @contextmanager
     def _tolerating_failure(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, sqlite3.Error, diskcache.Timeout) as error:
-            if not self._warned:
-                self._warned = True
-                _log.warning("the cache in %s is not usable: %s", self.directory, error)
+        except (Damaged, OSError) as error:
+            self._recover(error)
+
+    def _recover(self, error: Exception) -> None:
+        if isinstance(error, Damaged) and not self._read_only:
+            try:
+                self.discard()
+                _log.warning("the cache in %s was damaged (%s) and starts anew", self.folder, error)
+                return
+            except OSError as refusal:
+                error = refusal
+        if isinstance(error, Locked):  # do not wait for a stuck process on every request
+            self._resting_until = time.monotonic() + 6 * PATIENCE
+        self._failing = True
+        if not self._warned:
+            self._warned = True
+            _log.warning(
+                "the cache in %s is not usable (%s): kernels still run, but may be compiled "
+                "again; see `jitcache doctor`",
+                self.folder,
+                error,
+            )

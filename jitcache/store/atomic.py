@@ -1,0 +1,32 @@
+"""Replaces a file so that no reader, and no crash, ever sees a part of it."""
+
+import fcntl
+import glob
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+
+def replace_file(path: Path, pieces: Iterable[bytes]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned_drafts(path)
+    draft = path.parent / f".{path.name}.{os.urandom(4).hex()}.tmp"
+    try:
+        with draft.open("xb") as file:
+            with suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)  # shows that its writer is alive
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _remove_abandoned_drafts(path: Path) -> None:
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.tmp"):
+        with suppress(OSError), draft.open("r+b") as file:
+            if draft.stat().st_size:  # an empty one may be about to be locked
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                draft.unlink()
