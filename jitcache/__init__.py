@@ -14,9 +14,11 @@ from .errors import (
     UsageError,
 )
 from .kernel import Kernel
-from .registry import Registry, default_registry, lookup, set_default_registry
+from .recording import record
+from .registry import Registry, default_registry, lookup, preload, set_default_registry, stats
 from .runtime.function import Function
 from .runtime.tensormap import TensorMap
+from .store.usage import Stats
 
 __all__ = [
     "BundleError",
@@ -28,12 +30,16 @@ __all__ = [
     "Function",
     "Kernel",
     "Registry",
+    "Stats",
     "TensorMap",
     "ToolchainError",
     "UsageError",
     "default_registry",
     "lookup",
+    "preload",
+    "record",
     "set_default_registry",
+    "stats",
 ]
 
 

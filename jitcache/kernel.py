@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
+from . import recording
 from .arch import parse_arch
 from .cubin import Cubin
 from .errors import UsageError
@@ -16,7 +17,7 @@ from .settings import StrPath
 from .variant import PLACEHOLDER, Template
 
 _ENTRY_NAME = re.compile(r"(?:::)?(?:\w+::)*(\w+)\s*(?:<.*>)?", re.DOTALL)
-_NAME = re.compile(r"\w[\w.\-]*")
+_NAME = re.compile(r"\w[\w.\-]{0,99}")
 
 # NVRTC options that would get around the key or give no cubin, and what to say of them.
 _REFUSED_OPTIONS = {
@@ -90,6 +91,10 @@ class Kernel:
         )
         self._registry = registry
         self._functions: dict[tuple[object, ...], Function] = {}
+        recording.forget_on_start(self)
+
+    def _forget(self) -> None:
+        self._functions.clear()
 
     @property
     def name(self) -> str:
@@ -129,11 +134,13 @@ def _as_list(values: Any) -> list[Any]:
 def _checked_name(name: str | None, entry: str) -> str:
     if name is None:
         match = _ENTRY_NAME.fullmatch(entry)
-        if not match:
+        if not match or not _NAME.fullmatch(match[1]):
             raise UsageError(f"no name can be taken from the entry {entry!r}: pass name=")
         return match[1]
     if not _NAME.fullmatch(name):
-        raise UsageError(f"the name {name!r} may hold only letters, digits, '_', '.' and '-'")
+        raise UsageError(
+            f"the name {name!r} may hold only letters, digits, '_', '.' and '-', 100 at most"
+        )
     return name
 
 

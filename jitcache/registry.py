@@ -1,27 +1,32 @@
-"""The registry: finds a variant in memory, a bundle or the disk cache, or else compiles it."""
+"""The registry: serves a variant from its stores, or else compiles it, once."""
 
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING
+import copy
+import logging
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
-from . import settings
-from .arch import parse_arch
+from . import recording, settings
+from .arch import parse_arch, stand_ins
 from .compiler import nvrtc
+from .compiler.process import Limits
 from .compiler.sources import Sources
-from .compiler.toolchain import Toolchain, find_toolchain
-from .cubin import Cubin, name_key
-from .errors import CacheMiss, CompileError, ToolchainError, UsageError
+from .cubin import Cubin
+from .errors import CacheMiss, CompileError, UsageError
+from .explain import Wanted
+from .locks import fork_safe_lock
 from .runtime.function import Function
+from .runtime.preload import load_best
 from .settings import StrPath
-from .store.bundle import Bundle
-from .variant import Template, Variant, canonical_params, describe
+from .store import Found
+from .store.usage import Stats, UsageLog
+from .stores import Stores
+from .variant import Template, Value, Variant, canonical_params
 
-if TYPE_CHECKING:
-    from .store.disk import DiskStore
-
-_DEFAULT_COMPILE_TIMEOUT = 300.0
 _COMPILE_ATTEMPTS = 3
+_STORE_SECONDS = 30  # a waiter allows the builder this much beyond the compile's own limit
+
+_log = logging.getLogger("jitcache")
 
 
 class Registry:
@@ -30,9 +35,12 @@ class Registry:
     Args:
         dir: The disk cache's folder (`JITCACHE_DIR`; `~/.cache/jitcache`).
         bundles: Bundles to search, in order (`JITCACHE_BUNDLE`, a path list).
-        frozen: Raise CacheMiss instead of compiling (`JITCACHE_FROZEN`).
+        frozen: Raise CacheMiss instead of compiling, and write nothing (`JITCACHE_FROZEN`).
+        record: A file to add every variant to, for `jitcache prebuild` (`JITCACHE_RECORD`).
+        max_size: The disk cache's cap (`JITCACHE_MAX_SIZE`; `"2GiB"`).
         nvrtc: The compiler's major version (`JITCACHE_NVRTC`; 12 if it is installed, else 13).
         compile_timeout: Seconds that one compile may take (`JITCACHE_COMPILE_TIMEOUT`; 300).
+        compile_memory: Memory that one compile may take (`JITCACHE_COMPILE_MEMORY`; `"8GiB"`).
     """
 
     def __init__(
@@ -41,133 +49,154 @@ class Registry:
         *,
         bundles: StrPath | Iterable[StrPath] | None = None,
         frozen: bool | None = None,
+        record: StrPath | None = None,
+        max_size: int | str | None = None,
         nvrtc: int | None = None,
         compile_timeout: float | None = None,
+        compile_memory: int | str | None = None,
     ) -> None:
         self.dir = settings.cache_dir(dir)
         self.frozen = settings.flag("JITCACHE_FROZEN", frozen)
-        self._bundles = [Bundle(path) for path in settings.bundle_paths(bundles)]
-        self._nvrtc = settings.positive_number("JITCACHE_NVRTC", nvrtc)
-        timeout = settings.positive_number("JITCACHE_COMPILE_TIMEOUT", compile_timeout)
-        self._compile_timeout = timeout or _DEFAULT_COMPILE_TIMEOUT
-        self._memory: dict[str, Cubin] = {}  # by request key
+        major = settings.positive_number("JITCACHE_NVRTC", nvrtc)
+        self._stores = Stores(
+            self.dir,
+            settings.bundle_paths(bundles),
+            settings.size_limit("JITCACHE_MAX_SIZE", max_size, "2GiB"),
+            None if major is None else int(major),
+            read_only=self.frozen,
+        )
+        self._limits = Limits(
+            settings.positive_number("JITCACHE_COMPILE_TIMEOUT", compile_timeout) or 300,
+            settings.size_limit("JITCACHE_COMPILE_MEMORY", compile_memory, "8GiB"),
+        )
+        record = settings.environment("JITCACHE_RECORD") if record is None else record
+        self._recorders = [recording.Recorder(record)] if record else []
+        self._stats = Stats()
+        self._usage = None if self.frozen else UsageLog(self._stores.folder)
         self._named: dict[tuple[object, ...], Function] = {}
+        recording.forget_on_start(self)
 
     def lookup(self, name: str, /, *, arch: str | None = None, **params: object) -> Function:
         """Return a prebuilt kernel by name, with no source and no compiler.
 
         The bundles answer; where there are none, the disk cache's latest build of that name does.
-        `arch` picks a target in place of the current device's best, and then no GPU is needed
-        before the first launch.
+        `arch` stands in for the current device, and then no GPU is needed before the first launch.
         """
         call = (name, arch, *params.items(), *map(type, params.values()))
         try:
             return self._named[call]
         except (KeyError, TypeError):
-            values = canonical_params(params)
+            target = None if arch is None else parse_arch(arch)
+        find = partial(self._by_name, name, canonical_params(params), target)
+        return self._named.setdefault(call, Function(find, target))
 
-        def find(archs: Sequence[str]) -> Cubin:
-            for key in (name_key(name, values, arch) for arch in archs):
-                cubin = self._from_bundles(key) if self._bundles else self._disk.get_by_name(key)
-                if cubin:
-                    return cubin._replace(name=name)
-            raise self._miss(describe(name, values, archs[0]), "lookup never compiles")
+    def preload(self) -> list[Cubin]:
+        """Load each bundled variant's best cubin onto the current device, and return those.
 
-        function = self._named[call] = Function(find, None if arch is None else parse_arch(arch))
-        return function
+        No later `specialize`, `lookup` or operator call then waits for the driver to load one.
+        """
+        return load_best(cubin for bundle in self._stores.bundles for cubin in bundle)
+
+    def stats(self) -> Stats:
+        """Return how this registry has served its requests so far."""
+        return copy.deepcopy(self._stats)
+
+    def _forget(self) -> None:
+        self._named.clear()
+
+    def _by_name(
+        self, name: str, params: dict[str, Value], target: str | None, archs: Sequence[str]
+    ) -> Cubin:
+        wanted = Wanted(name, params, stand_ins(target) if target else archs)
+        found = self._stores.by_name(wanted)
+        if not found:
+            raise self._miss(wanted, "lookup never compiles")
+        return self._serve(found, None)
 
     def _get(self, template: Template, params: Mapping[str, object], archs: Sequence[str]) -> Cubin:
         """Return a stored cubin for the first of `archs` that has one, or compile for the first."""
+        best = template.variant(archs[0], params)
         for _ in range(_COMPILE_ATTEMPTS):
-            best = template.variant(archs[0], params)
             try:
                 sources = Sources(template)
             except FileNotFoundError:
                 return self._without_source(best, archs)
-            cubin = self._stored(best, archs, sources) or self._compile(best, sources)
-            if cubin:
+            if cubin := self._stored(best, archs, sources) or self._build(best, archs, sources):
                 return cubin
         raise CompileError(f"cannot compile {best}: its files keep changing during the compile")
 
     def _stored(self, best: Variant, archs: Sequence[str], sources: Sources) -> Cubin | None:
-        name = best.template.name
-        for cubin in self._candidates(best, archs, sources):
-            if cubin and sources.still_has(cubin.computed_includes):
-                return self._keep(cubin if cubin.name == name else cubin._replace(name=name))
-        return None
-
-    def _candidates(
-        self, best: Variant, archs: Sequence[str], sources: Sources
-    ) -> Iterator[Cubin | None]:
-        """Ask each tier in turn; the disk is opened only if no bundle has a usable target."""
-        requests = []
-        for arch in archs:
-            requests.append(nvrtc.request_key(best.for_arch(arch), sources))
-            yield self._memory.get(requests[-1])
-            yield self._from_bundles(requests[-1])
-        yield from map(self._from_disk, requests)
+        found = self._stores.by_source(best, archs, sources)
+        return self._serve(found, best.template) if found else None
 
     def _without_source(self, best: Variant, archs: Sequence[str]) -> Cubin:
-        for variant in map(best.for_arch, archs):
-            cubin = self._from_bundles(name_key(best.template.name, best.params, variant.arch))
-            if cubin and cubin.recipe == variant.recipe:
-                return cubin
-        if self.frozen:
-            raise self._miss(str(best), f"its source {best.template.path} is not there")
-        raise UsageError(f"cannot compile {best}: there is no file {best.template.path}")
+        template = best.template
+        if found := self._stores.by_recipe(best, archs):
+            return self._serve(found, template)
+        if self.frozen or self._stores.bundles:
+            wanted = Wanted(template.name, best.params, archs, template)
+            raise self._miss(wanted, f"its source {template.path} is not there")
+        raise UsageError(f"cannot compile {best}: there is no file {template.path}")
 
-    def _compile(self, variant: Variant, sources: Sources) -> Cubin | None:
-        """Compile and store. Return None if a file changed meanwhile, which voids the key."""
+    def _build(self, variant: Variant, archs: Sequence[str], sources: Sources) -> Cubin | None:
+        """Compile, unless another thread or process does so first."""
+        wanted = Wanted(variant.template.name, variant.params, archs, variant.template, sources)
         if self.frozen:
-            stale = self._from_bundles(
-                name_key(variant.template.name, variant.params, variant.arch)
-            )
-            reason = "the bundle's build has other sources or options, and " if stale else ""
-            raise self._miss(str(variant), f"{reason}a frozen registry never compiles")
-        cubin = nvrtc.compile_variant(variant, sources, self._toolchain, self._compile_timeout)
+            raise self._miss(wanted, "a frozen registry never compiles")
+        key = nvrtc.build_key(nvrtc.request_key(variant, sources), self._stores.toolchain)
+        with self._stores.disk.building(key, self._limits.seconds + _STORE_SECONDS):
+            if cubin := self._stored(variant, archs, sources):
+                return cubin
+            if _log.isEnabledFor(logging.INFO):
+                _log.info("compiling %s: %s", variant, self._stores.explainer()(wanted))
+            return self._compile(variant, sources, key)
+
+    def _compile(self, variant: Variant, sources: Sources, key: str) -> Cubin | None:
+        """Compile and store. Return None if a file changed meanwhile, which voids the key."""
+        start = time.perf_counter()
+        try:
+            cubin = nvrtc.compile_variant(variant, sources, self._stores.toolchain, self._limits)
+        except CompileError:
+            self._count("failed")
+            raise
+        seconds = time.perf_counter() - start
         if not sources.unchanged():
             return None
-        self._disk.put(nvrtc.build_key(cubin.request, self._toolchain), cubin)
-        return self._keep(cubin)
+        _log.info("compiled %s in %.2f s", variant, seconds)
+        self._stores.disk.put(key, cubin, seconds)
+        return self._serve(Found(cubin, key, seconds), variant.template)
 
-    def _keep(self, cubin: Cubin) -> Cubin:
-        if cubin.origin != "memory":
-            self._memory[cubin.request] = cubin._replace(origin="memory")
-        if cubin.origin in ("disk", "compiled") and not self.frozen:
-            self._disk.remember_name(nvrtc.build_key(cubin.request, self._toolchain), cubin)
+    def _serve(self, found: Found, template: Template | None) -> Cubin:
+        """Keep, count and record a cubin on its way to the caller."""
+        cubin, key, seconds = found
+        if template and cubin.origin != "memory":
+            self._stores.memory[cubin.request] = Cubin(*cubin[:-1], "memory")
+            if cubin.origin == "disk" and not self.frozen:
+                self._stores.disk.remember_name(key, cubin)
+        self._count(cubin.origin, seconds, key)
+        _log.debug("serving %r", cubin)
+        for recorder in self._recorders + recording.active:
+            recorder.add(cubin, template)
         return cubin
 
-    def _from_bundles(self, key: str) -> Cubin | None:
-        for bundle in self._bundles:
-            if cubin := bundle.get(key):
-                return cubin
-        return None
+    def _count(self, event: str, seconds: float = 0.0, key: str = "") -> None:
+        self._stats.add(event, seconds)
+        if self._usage:
+            self._usage.add(event, seconds, key)
 
-    def _from_disk(self, request: str) -> Cubin | None:
-        try:
-            return self._disk.get(nvrtc.build_key(request, self._toolchain))
-        except ToolchainError:
-            return None
-
-    def _miss(self, variant: str, reason: str) -> CacheMiss:
-        places = ", ".join(bundle.path for bundle in self._bundles) or f"the cache {self.dir}"
+    def _miss(self, wanted: Wanted, reason: str) -> CacheMiss:
+        self._count("missed")
+        with_disk = not self._stores.bundles or wanted.sources is not None
+        explanation = self._stores.explainer(with_disk=with_disk)(wanted)
         return CacheMiss(
-            f"{variant} is not in {places}: {reason}. Build it with `jitcache prebuild`."
+            f"{wanted} is not in {self._stores}, and {reason}; {explanation}\n"
+            "Build it with `jitcache prebuild`.",
+            explanation.differences,
         )
-
-    @cached_property
-    def _toolchain(self) -> Toolchain:
-        return find_toolchain(None if self._nvrtc is None else int(self._nvrtc))
-
-    @cached_property
-    def _disk(self) -> "DiskStore":
-        from .store.disk import DiskStore  # a process that lives on bundles never loads SQLite
-
-        return DiskStore(self.dir)
 
 
 _default: Registry | None = None
-_default_lock = threading.Lock()
+_default_lock = fork_safe_lock()
 
 
 def default_registry() -> Registry:
@@ -191,3 +220,13 @@ def set_default_registry(registry: Registry | None) -> None:
 def lookup(name: str, /, *, arch: str | None = None, **params: object) -> Function:
     """Return a prebuilt kernel by name from the default registry: see `Registry.lookup`."""
     return default_registry().lookup(name, arch=arch, **params)
+
+
+def preload() -> list[Cubin]:
+    """Load the default registry's bundles onto the current device: see `Registry.preload`."""
+    return default_registry().preload()
+
+
+def stats() -> Stats:
+    """Return the default registry's counters."""
+    return default_registry().stats()

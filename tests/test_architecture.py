@@ -9,8 +9,10 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "jitcache"
 
 LAYERS = [
-    {"errors", "dtypes", "arch", "variant", "cubin", "settings"},
+    {"errors", "dtypes", "arch", "variant", "cubin", "settings", "locks"},
     {"compiler", "store", "runtime"},
+    {"explain", "recording"},
+    {"stores"},
     {"registry", "kernel"},
     {"ops"},
     {"build"},

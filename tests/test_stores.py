@@ -53,7 +53,7 @@ def test_frozen_misses_raise(bundle, scale_cu, new_registry):
     with pytest.raises(CacheMiss, match=r"scale\(BLOCK=7, T=float32\) for sm_90a .*k\.bundle"):
         kernel.compile(**{**PARAMS, "BLOCK": 7})
     scale_cu.write_text(scale_cu.read_text() + "// edited\n")
-    with pytest.raises(CacheMiss, match="other sources"):
+    with pytest.raises(CacheMiss, match=r"the source scale\.cu has changed"):
         kernel.compile(**PARAMS)
 
 

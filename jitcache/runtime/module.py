@@ -7,9 +7,10 @@ from typing import Any
 
 from ..arch import compatible_archs
 from ..cubin import Cubin
-from ..errors import DriverError, Error, UsageError
+from ..errors import Error, UsageError
 from ..variant import describe
 from . import driver
+from .versions import load_failure
 
 Dims = int | Sequence[int]
 
@@ -127,8 +128,7 @@ class Module:
 
     def _check(self, result: tuple[Any, ...]) -> Any:
         if result[0]:
-            error = driver.failure(result[0], f"loading {self}")
-            raise DriverError(f"{error}; it was built by {self.cubin.toolchain}")
+            raise load_failure(result[0], self.cubin)
         return result[-1]
 
 

@@ -1,0 +1,122 @@
+"""A registry's bundles and disk cache, and the order in which they are searched."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from . import settings
+from .compiler import nvrtc
+from .compiler.sources import Sources
+from .compiler.toolchain import Toolchain, find_toolchain
+from .cubin import Cubin, name_key
+from .errors import ToolchainError
+from .explain import Explainer, Store, Wanted
+from .locks import fork_safe_lock
+from .store import Found
+from .store.bundle import Bundle
+from .store.location import host_folder
+from .variant import Variant
+
+if TYPE_CHECKING:
+    from .store.disk import DiskStore
+
+_opening = fork_safe_lock()
+
+
+class Stores:
+    """Finds what is stored. Nothing here compiles, counts or records."""
+
+    def __init__(
+        self,
+        directory: Path,
+        bundles: Sequence[str],
+        max_size: int,
+        nvrtc_major: int | None,
+        read_only: bool,
+    ) -> None:
+        self.folder = host_folder(directory, settings.host_name())
+        self.bundles = [Bundle(path) for path in bundles]
+        self.memory: dict[str, Cubin] = {}  # by request key
+        self._max_size, self._nvrtc_major, self._read_only = max_size, nvrtc_major, read_only
+        self._disk: DiskStore | None = None
+
+    def __str__(self) -> str:
+        return ", ".join(bundle.path for bundle in self.bundles) or f"the cache {self.folder}"
+
+    @property
+    def toolchain(self) -> Toolchain:
+        return find_toolchain(self._nvrtc_major)
+
+    @property
+    def installed_toolchain(self) -> Toolchain | None:
+        try:
+            return self.toolchain
+        except ToolchainError:
+            return None
+
+    @property
+    def disk(self) -> "DiskStore":
+        if self._disk is None:
+            with _opening:
+                from .store.disk import DiskStore  # a process on bundles never loads SQLite
+
+                made = DiskStore(self.folder, self._max_size, read_only=self._read_only)
+                self._disk = self._disk or made
+        return self._disk
+
+    def by_source(self, best: Variant, archs: Sequence[str], sources: Sources) -> Found | None:
+        """Return the build of these very sources, for the first of `archs` that has one."""
+        for found in self._candidates(best, archs, sources):
+            if sources.still_has(found.cubin.computed_includes):
+                return _named(found, best.template.name)
+        return None
+
+    def by_recipe(self, best: Variant, archs: Sequence[str]) -> Found | None:
+        """Return a bundle's build of a kernel whose source is not here."""
+        for variant in map(best.for_arch, archs):
+            for cubin in self._from_bundles(
+                name_key(best.template.name, best.params, variant.arch)
+            ):
+                if cubin.recipe == variant.recipe:
+                    return Found(cubin)
+        return None
+
+    def by_name(self, wanted: Wanted) -> Found | None:
+        """Ask the bundles; where there are none, ask for the disk cache's latest build."""
+        for arch in wanted.archs:
+            key = name_key(wanted.name, wanted.params, arch)
+            for cubin in self._from_bundles(key):
+                return Found(cubin)
+            if not self.bundles and (found := self.disk.get_by_name(key)):
+                return _named(found, wanted.name)
+        return None
+
+    def explainer(self, *, with_disk: bool = True) -> Explainer:
+        stores: list[Store] = [*self.bundles, *([self.disk] if with_disk else [])]
+        toolchain = self.installed_toolchain if with_disk else None
+        return Explainer(stores, toolchain.description if toolchain else "not installed")
+
+    def _candidates(self, best: Variant, archs: Sequence[str], sources: Sources) -> Iterator[Found]:
+        """Ask each tier in turn; the disk is opened only if no bundle has a usable target."""
+        requests = []
+        for arch in archs:
+            requests.append(request := nvrtc.request_key(best.for_arch(arch), sources))
+            if request in self.memory:
+                yield Found(self.memory[request])
+            for cubin in self._from_bundles(request):
+                yield Found(cubin)
+        for request in requests:
+            toolchain = self.installed_toolchain
+            if toolchain and (found := self.disk.get(nvrtc.build_key(request, toolchain))):
+                yield found
+
+    def _from_bundles(self, key: str) -> Iterator[Cubin]:
+        for bundle in self.bundles:
+            if cubin := bundle.get(key):
+                yield cubin
+
+
+def _named(found: Found, name: str) -> Found:
+    """A name is no part of a key, so the same build may have been stored under another."""
+    cubin = found.cubin
+    return found if cubin.name == name else found._replace(cubin=cubin._replace(name=name))
