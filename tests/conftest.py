@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -5,8 +6,10 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import jitcache
+from jitcache.cli import app
 from jitcache.compiler.toolchain import find_toolchain
 
 ROOT = Path(__file__).parent.parent
@@ -65,22 +68,53 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def python(tmp_path):
-    """Runs Python in a new process, in the test's folder and with its fresh disk cache."""
+def spawn(tmp_path):
+    """Starts Python in a new process, in the test's folder and with its fresh disk cache."""
+    processes = []
 
-    def run(*args, expect=0, **env):
+    def start(*args, popen=(), **env):
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         env = {**os.environ, "PYTHONPATH": paths, "JITCACHE_DIR": tmp_path / "cache", **env}
-        result = subprocess.run(
-            [sys.executable, *map(str, args)],
-            env={name: str(value) for name, value in env.items()},
-            cwd=tmp_path,
-            capture_output=True,
-            text=True,
-            timeout=300,
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        processes.append(
+            subprocess.Popen(
+                [sys.executable, *map(str, args)],
+                env={name: str(value) for name, value in env.items()},
+                text=True,
+                **{"cwd": tmp_path, **pipes, **dict(popen)},
+            )
         )
-        assert result.returncode == expect, result.stdout + result.stderr
-        return result
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def python(spawn):
+    """Like `spawn`, and waits for the exit code that is expected."""
+
+    def run(*args, expect=0, **keywords):
+        process = spawn(*args, **keywords)
+        stdout, stderr = process.communicate(timeout=300)
+        assert process.returncode == expect, stdout + stderr
+        return subprocess.CompletedProcess(args, expect, stdout, stderr)
+
+    return run
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Runs the command line in this process, which is quicker. `--json` output is parsed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JITCACHE_DIR", str(tmp_path / "cache"))
+
+    def run(*args, expect=0):
+        result = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+        assert result.exit_code == expect, result.output
+        return json.loads(result.stdout) if "--json" in args else result.output
 
     return run
 

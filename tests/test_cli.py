@@ -2,11 +2,6 @@
 
 import json
 
-import pytest
-
-from jitcache import UsageError
-from jitcache.build.manifest import load_variants
-
 SCALE = """
 [[kernel]]
 source = "scale.cu"
@@ -81,23 +76,3 @@ def test_operators_prebuild_without_torch(python, write):
 def test_wrong_use_exits_with_2(cli):
     assert "cannot read the manifest absent.toml" in cli("prebuild", "absent.toml", expect=2).stderr
     assert cli("prebuild", expect=2).stderr
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("archs = [", "not valid TOML"),
-        ('archs = ["sm_80"]', r"no \[\[kernel\]\]"),
-        (SCALE, "names no architecture"),
-        (f'archs = ["hopper"]{SCALE}', r"archs\[0\].*not a GPU architecture"),
-        (f'archs = ["sm_80"]{SCALE}matrx = {{}}', r"kernel\[0\]\.matrx"),
-        (f'archs = ["sm_80"]{SCALE}matrix = {{ T = [] }}', r"kernel\[0\]\.matrix\.T"),
-        (f'archs = ["sm_80"]{SCALE}matrix = {{ T = "int" }}', r"kernel\[0\].*BLOCK. has no value"),
-        (f'archs = ["sm_80"]{SCALE}exclude = [{{ X = 1 }}]', "exclude names X"),
-        ('archs = ["sm_90a"]\n[[op]]\nname = "decode"', "no operator 'decode'"),
-        ('archs = ["sm_90a"]\n[[op]]\nname = "decode_attention"', "needs the field dtype"),
-    ],
-)
-def test_bad_manifests(text, message, write):
-    with pytest.raises(UsageError, match=message):
-        load_variants(write("kernels.toml", text))

@@ -1,19 +1,24 @@
 """Reads a manifest and expands its matrices into variants."""
 
 import itertools
+import math
+import os
 import tomllib
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ..arch import parse_arch
-from ..errors import UsageError
+from ..errors import UsageError, did_you_mean
 from ..kernel import Kernel
-from ..ops import OPERATORS
+from ..ops.catalog import OPERATORS
 from ..variant import Variant, canonical_params
+from .reading import Location, invalid, read_text
+
+MAX_VARIANTS = 100_000
 
 T = TypeVar("T")
 Several = Annotated[list[T], BeforeValidator(lambda x: x if isinstance(x, list) else [x])]
@@ -26,7 +31,7 @@ class _Table(BaseModel):
 
 class _Matrix(_Table):
     matrix: dict[str, Annotated[Several[Any], Field(min_length=1)]] = {}
-    exclude: Several[Params] = []
+    exclude: Several[dict[str, Several[Any]]] = []
 
     @abstractmethod
     def expand(self, folder: Path) -> Iterator[tuple[Kernel, Params]]:
@@ -34,14 +39,17 @@ class _Matrix(_Table):
 
     def rows(self) -> Iterator[Params]:
         """Yield each combination that no `exclude` matches in all of its keys."""
-        excluded = [canonical_params(rule) for rule in self.exclude]
-        for rule in excluded:
-            if unknown := rule.keys() - self.matrix.keys():
-                raise UsageError(f"exclude names {min(unknown)}, which is not in the matrix")
+        rules = [self._rule(rule) for rule in self.exclude if rule]
         for values in itertools.product(*self.matrix.values()):
             row = canonical_params(dict(zip(self.matrix, values, strict=True)))
-            if not any(rule and rule.items() <= row.items() for rule in excluded):
+            if not any(all(row[name] in rule[name] for name in rule) for rule in rules):
                 yield row
+
+    def _rule(self, rule: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        for name in sorted(rule.keys() - self.matrix.keys()):
+            hint = did_you_mean(name, self.matrix)
+            raise UsageError(f"exclude names {name}, which is not in the matrix{hint}")
+        return {name: [canonical_params({name: it})[name] for it in rule[name]] for name in rule}
 
 
 class _KernelTable(_Matrix):
@@ -55,12 +63,12 @@ class _KernelTable(_Matrix):
 
     def expand(self, folder: Path) -> Iterator[tuple[Kernel, Params]]:
         kernel = Kernel(
-            folder / self.source,
+            _path(folder, self.source),
             self.entry,
             name=self.name,
             defines=self.defines,
             constants=self.constants,
-            include_dirs=[folder / path for path in self.include_dirs],
+            include_dirs=[_path(folder, path) for path in self.include_dirs],
             options=self.options,
         )
         return ((kernel, row) for row in self.rows())
@@ -71,51 +79,64 @@ class _OpTable(_Matrix):
 
     def expand(self, folder: Path) -> Iterator[tuple[Kernel, Params]]:
         if self.name not in OPERATORS:
-            raise UsageError(f"there is no operator {self.name!r}; choose from {list(OPERATORS)}")
+            hint = did_you_mean(self.name, OPERATORS) or f"; choose from {', '.join(OPERATORS)}"
+            raise UsageError(f"there is no operator {self.name!r}{hint}")
+        operator = OPERATORS[self.name]
+        for name in sorted(self.matrix.keys() - set(operator.fields)):
+            if hint := did_you_mean(name, operator.fields):
+                raise UsageError(f"{self.name} has no field {name}{hint}")
         for row in self.rows():
-            yield from OPERATORS[self.name](row)
+            yield from operator.variants(row)
 
 
 class _Manifest(_Table):
-    archs: Several[Annotated[str, AfterValidator(parse_arch)]] = []
+    archs: Several[Annotated[str, BeforeValidator(parse_arch)]] = []
     kernel: Several[_KernelTable] = []
     op: Several[_OpTable] = []
 
 
 def load_variants(path: Path, archs: Sequence[str] = ()) -> list[Variant]:
-    """Return the manifest's distinct variants. `archs`, if given, replace the manifest's own."""
+    """Return the manifest's variants. `archs`, if given, replace the manifest's own."""
     manifest = _parse(path)
     archs = [parse_arch(arch) for arch in archs] or manifest.archs
     if not archs:
         raise UsageError(f'{path} names no architecture: add archs = ["sm_90a"] or pass --arch')
     if not manifest.kernel and not manifest.op:
         raise UsageError(f"{path} has no [[kernel]] and no [[op]]")
+    sizes = (math.prod(map(len, it.matrix.values())) for it in (*manifest.kernel, *manifest.op))
+    if (count := sum(sizes) * len(archs)) > MAX_VARIANTS:
+        raise UsageError(
+            f"{path}: its matrices and archs give {count:,} variants, past the limit of "
+            f"{MAX_VARIANTS:,}; list fewer values, or record those that a run uses"
+        )
 
-    variants = {}
+    variants = []
     for kind, tables in (("kernel", manifest.kernel), ("op", manifest.op)):
         for position, table in enumerate(tables):
             try:
                 for (kernel, params), arch in itertools.product(table.expand(path.parent), archs):
-                    template = kernel._template
-                    variant = template.variant(arch, params)
-                    identity = (template.name, template.path, template.include_dirs, variant.recipe)
-                    variants[identity] = variant
+                    variants.append(kernel._template.variant(arch, params))
             except UsageError as error:
                 raise UsageError(f"{path}: {kind}[{position}]: {error}") from None
-    return list(variants.values())
+    return variants
+
+
+def _path(folder: Path, text: str) -> Path:
+    if "\0" in text:
+        raise UsageError(f"{text!r} is not a path")
+    return folder / os.path.expanduser(text.replace("\\", "/"))
 
 
 def _parse(path: Path) -> _Manifest:
     try:
-        return _Manifest.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except OSError as error:
-        raise UsageError(f"cannot read the manifest {path}: {error.strerror}") from None
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        return _Manifest.model_validate(tomllib.loads(read_text(path, "manifest")))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
     except ValidationError as error:
-        faults = (f"{path}: {_place(fault['loc'])}: {fault['msg']}" for fault in error.errors())
-        raise UsageError("\n".join(faults)) from None
+        raise invalid(path, error, _keys_at) from None
 
 
-def _place(location: Sequence[int | str]) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
+def _keys_at(location: Location) -> list[str]:
+    if not location:
+        return list(_Manifest.model_fields)
+    return list((_KernelTable if location[0] == "kernel" else _OpTable).model_fields)

@@ -1,15 +1,19 @@
 """Compiles many variants side by side."""
 
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 
 from ..compiler.process import stop_workers
 from ..cubin import Cubin
 from ..errors import Error
 from ..registry import Registry
 from ..variant import Variant
+from .snapshots import Snapshots
 
 
 @dataclass
@@ -18,10 +22,8 @@ class Outcome:
     failures: list[tuple[Variant, Error]] = field(default_factory=list)
 
     @property
-    def counts(self) -> dict[str, int]:
-        compiled = sum(cubin.origin == "compiled" for cubin in self.cubins)
-        cached = len(self.cubins) - compiled
-        return {"compiled": compiled, "cached": cached, "failed": len(self.failures)}
+    def compiled(self) -> int:
+        return sum(cubin.origin == "compiled" for cubin in self.cubins)
 
 
 def prebuild(
@@ -30,29 +32,60 @@ def prebuild(
     workers: int | None = None,
     on_progress: Callable[[], None] = lambda: None,
 ) -> Outcome:
-    """Build every variant, whichever fail. Each thread waits on a compiler process of its own."""
-
-    def build(variant: Variant) -> Cubin | Error:
-        try:
-            return registry._get(variant.template, variant.params, [variant.arch])
-        except Error as error:
-            return error
-
-    with ThreadPoolExecutor(workers or len(os.sched_getaffinity(0))) as pool:
-        try:
-            futures = [pool.submit(build, variant) for variant in variants]
-            for _ in as_completed(futures):
+    """Build every variant, whichever fail."""
+    results: dict[Variant, Cubin | Error] = {}
+    snapshots = Snapshots()
+    for variant in variants:
+        with suppress(Error):  # the build will meet it again, and report it
+            sources = snapshots[variant.template]
+            if sources and (cubin := registry._stored(variant, [variant.arch], sources)):
+                results[variant] = cubin
                 on_progress()
-        except BaseException:
-            pool.shutdown(wait=False, cancel_futures=True)
-            stop_workers()
-            raise
+
+    cold = [variant for variant in variants if variant not in results]
+    for variant, result in _build_all(cold, registry, workers or len(os.sched_getaffinity(0))):
+        results[variant] = result
+        on_progress()
 
     outcome = Outcome()
-    for variant, future in zip(variants, futures, strict=True):
-        result = future.result()
-        if isinstance(result, Error):
+    for variant in variants:
+        if isinstance(result := results[variant], Error):
             outcome.failures.append((variant, result))
         else:
             outcome.cubins.append(result)
     return outcome
+
+
+def _build_all(
+    variants: Sequence[Variant], registry: Registry, workers: int
+) -> Iterator[tuple[Variant, Cubin | Error]]:
+    """Each thread waits on a compiler process of its own.
+
+    They are daemons, unlike a pool's, so that Ctrl-C never waits for one that is itself waiting
+    for another process's compile.
+    """
+    waiting = deque(variants)
+    done: SimpleQueue[tuple[Variant, Cubin | Exception]] = SimpleQueue()
+
+    def work() -> None:
+        with suppress(IndexError):
+            while variant := waiting.popleft():
+                try:
+                    done.put(
+                        (variant, registry._get(variant.template, variant.params, [variant.arch]))
+                    )
+                except Exception as error:
+                    done.put((variant, error))
+
+    try:
+        for _ in variants[:workers]:
+            threading.Thread(target=work, daemon=True).start()
+        for _ in variants:
+            variant, result = done.get()
+            if not isinstance(result, Cubin | Error):
+                raise result
+            yield variant, result
+    except BaseException:
+        waiting.clear()
+        stop_workers()
+        raise

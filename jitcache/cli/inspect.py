@@ -6,22 +6,21 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from .. import settings
 from ..cubin import Cubin
-from ..errors import CacheMiss
-from ..store.bundle import Bundle
-from ..store.disk import DiskStore
-from .output import JsonFlag, console, print_json
-
-BundleOption = Annotated[
-    list[Path] | None,
-    typer.Option("--bundle", help="Read this bundle, not JITCACHE_BUNDLE and the cache."),
-]
+from ..errors import CacheMiss, Error, UsageError, did_you_mean
+from .options import Archs, Bundles, Filter, Name, Params, select
+from .output import JsonFlag, console, finish, labelled, pairs, print_json
 
 
-def ls(bundle: BundleOption = None, as_json: JsonFlag = False) -> None:
+def ls(
+    name: Name = None,
+    arch: Archs = None,
+    param: Params = None,
+    bundle: Bundles = None,
+    as_json: JsonFlag = False,
+) -> None:
     """List the variants in the cache and the bundles."""
-    cubins = _load(bundle)
+    cubins = select(bundle, Filter.parse(name, arch, param))
     if as_json:
         print_json([_facts(cubin) for cubin in cubins])
         return
@@ -31,43 +30,39 @@ def ls(bundle: BundleOption = None, as_json: JsonFlag = False) -> None:
     table.add_column("in")
     for cubin in cubins:
         figures = map(str, (cubin.registers, cubin.spill_bytes, len(cubin.data)))
-        params = _pairs(cubin.params)
+        params = pairs(cubin.params)
         table.add_row(cubin.key[:12], cubin.name, params, cubin.arch, *figures, cubin.origin)
     console().print(table if cubins else "no variants")
 
 
 def show(
     which: Annotated[str, typer.Argument(help="A kernel's name, or the start of a key.")],
-    bundle: BundleOption = None,
+    arch: Archs = None,
+    param: Params = None,
+    bundle: Bundles = None,
+    extract: Annotated[Path | None, typer.Option(help="Write the cubin to this file.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show variants in full: parameters, signature, resources and toolchain."""
-    stored = _load(bundle)
+    """Show variants in full: parameters, signature, resources, toolchain and compile log."""
+    stored = select(bundle, Filter.parse(None, arch, param))
     cubins = [cubin for cubin in stored if cubin.name == which]
     cubins = cubins or [cubin for cubin in stored if cubin.key.startswith(which)]
     if not cubins:
-        raise CacheMiss(f"no variant has the name or key {which!r}; `jitcache ls` lists them")
-    if as_json:
-        print_json([_facts(cubin) for cubin in cubins])
-        return
-    for cubin in cubins:
-        table = Table.grid(padding=(0, 2))
-        table.add_column(style="bold")
-        table.add_column(overflow="fold")
-        for label, text in _summary(cubin).items():
-            table.add_row(label, text)
-        console().print(table, "")
+        hint = did_you_mean(which, {cubin.name for cubin in stored}) or "; `jitcache ls` lists them"
+        raise CacheMiss(f"no variant has the name or key {which!r}{hint}")
+    if extract:
+        _extract(cubins, extract)
+    text = "\n\n".join(labelled(_summary(cubin)) for cubin in cubins)
+    finish([_facts(cubin) for cubin in cubins], text, as_json)
 
 
-def _load(bundles: list[Path] | None) -> list[Cubin]:
-    cubins = [cubin for path in settings.bundle_paths(bundles or None) for cubin in Bundle(path)]
-    if not bundles:
-        cubins += DiskStore(settings.cache_dir(None))
-    return sorted(cubins, key=lambda cubin: (cubin.name, _pairs(cubin.params), cubin.arch))
-
-
-def _pairs(values: dict[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in values.items())
+def _extract(cubins: list[Cubin], path: Path) -> None:
+    if (count := len({cubin.key for cubin in cubins})) > 1:
+        raise UsageError(f"{count} variants match: pick one by its key, or by --arch and --param")
+    try:
+        path.write_bytes(cubins[0].data)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None
 
 
 def _facts(cubin: Cubin) -> dict[str, Any]:
@@ -78,20 +73,20 @@ def _facts(cubin: Cubin) -> dict[str, Any]:
 
 
 def _summary(cubin: Cubin) -> dict[str, str]:
-    rows = {
+    return {
         "name": cubin.name,
         "key": cubin.key,
-        "parameters": _pairs(cubin.params),
+        "parameters": pairs(cubin.params),
         "arch": cubin.arch,
         "signature": f"{cubin.entry}({', '.join(argument.type for argument in cubin.signature)})",
-        "defines": _pairs(cubin.defines),
+        "defines": pairs(cubin.defines),
         "options": " ".join(cubin.options),
-        "constants": _pairs(cubin.constants),
+        "constants": pairs(cubin.constants),
         "registers": str(cubin.registers),
         "spills": f"{cubin.spill_bytes} bytes, in a stack frame of {cubin.stack_bytes}",
         "shared memory": f"{cubin.shared_bytes} bytes static",
         "files": " ".join(cubin.files),
         "toolchain": cubin.toolchain,
         "cubin": f"{len(cubin.data)} bytes, in {cubin.origin}",
+        "log": cubin.log,
     }
-    return {label: text for label, text in rows.items() if text}

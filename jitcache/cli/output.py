@@ -1,7 +1,7 @@
 """How commands print and exit."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Annotated, Any
 
@@ -24,6 +24,26 @@ def console(*, stderr: bool = False) -> Console:
 
 def print_json(value: object) -> None:
     typer.echo(json.dumps(value, indent=2))
+
+
+def finish(facts: object, text: str, as_json: bool, *, failed: bool = False) -> None:
+    """Print a command's result in the form asked for, and exit with 1 if its job failed."""
+    typer.echo(json.dumps(facts, indent=2) if as_json else text)
+    if failed:
+        raise typer.Exit(FAILED)
+
+
+def pairs(values: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
+def labelled(rows: Mapping[str, str]) -> str:
+    """Lay out two columns, without the rows that are empty."""
+    width = max(map(len, rows)) + 2
+    indent = "\n" + " " * width
+    return "\n".join(
+        label.ljust(width) + indent.join(text.splitlines()) for label, text in rows.items() if text
+    )
 
 
 def print_error(error: Error) -> None:

@@ -1,53 +1,121 @@
-"""`jitcache prebuild`."""
+"""`jitcache prebuild` and `jitcache merge`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
+from ..build import prebuild as build
+from ..build.audit import audit
+from ..errors import UsageError
 from ..registry import Registry
-from ..store.bundle import write_bundle
-from .output import FAILED, JsonFlag, console, print_error, print_json
+from ..store.bundle import Bundle, write_bundle
+from .options import SourceRoot, open_stores
+from .output import JsonFlag, console, finish, print_error
+from .verdicts import verdict_facts, verdict_text
+
+if TYPE_CHECKING:
+    from ..build.inputs import Inputs
+
+
+def _for_model(text: str, **limits: Any) -> Any:
+    return typer.Option(help=f"{text}; may be repeated.", rich_help_panel="Models", **limits)
 
 
 def prebuild(
-    manifest: Annotated[Path, typer.Argument(help="A TOML file of kernels and operators.")],
+    files: Annotated[list[Path] | None, typer.Argument(help="Manifests and records.")] = None,
     arch: Annotated[
-        list[str] | None, typer.Option(help="Build for this, not the manifest's; may be repeated.")
+        list[str] | None, typer.Option(help="Build for this, not the files' own; may be repeated.")
     ] = None,
     bundle: Annotated[Path | None, typer.Option(help="Write the cubins to this file.")] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Build nothing; fail unless all is there and current.")
+    ] = False,
     jobs: Annotated[
         int | None, typer.Option("-j", "--jobs", min=1, help="Compiles at once; one per core.")
     ] = None,
+    source_root: SourceRoot = None,
+    model: Annotated[list[Path] | None, _for_model("A Hugging Face config.json")] = None,
+    tp: Annotated[list[int] | None, _for_model("GPUs that the heads are split over", min=1)] = None,
+    dtype: Annotated[list[str] | None, _for_model("Activations, if not the config's")] = None,
+    kv_dtype: Annotated[list[str] | None, _for_model("The KV cache: auto or fp8")] = None,
+    page_size: Annotated[list[int] | None, _for_model("Tokens in a page")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compile every variant of a manifest into the cache, and into a bundle. Needs no GPU."""
-    from ..build import prebuild as build  # with pydantic, which the other commands do without
-    from ..build.manifest import load_variants
+    """Compile the variants of manifests, records and models, and bundle them. Needs no GPU."""
+    from ..build.inputs import gather  # with pydantic, which other commands do without
+    from ..build.model import Serving
 
-    variants = load_variants(manifest, arch or ())
-    registry = Registry(bundles=(), frozen=False)
+    serving = Serving(tp or (), dtype or (), kv_dtype or (), page_size or ())
+    if not files and not model:
+        raise UsageError("name a manifest or a record, or pass --model")
+    if any(serving) and not model:
+        raise UsageError("--tp, --dtype, --kv-dtype and --page-size go with --model")
+    if bundle and not check:
+        _check_target(bundle, [*(files or ()), *(model or ())])
+    inputs = gather(files or (), arch or (), source_root, model or (), serving)
+    for name, target in sorted({(it.template.name, it.arch) for it in inputs.skipped}):
+        typer.echo(f"note: {name} has no kernel for {target}, and is left out there", err=True)
+    for fault in inputs.faults:
+        print_error(fault)
+    if check:
+        _check(inputs, bundle, as_json)
+    else:
+        _build(inputs, bundle, jobs, as_json)
+
+
+def merge(
+    bundles: Annotated[list[Path], typer.Argument(help="The bundles to join.")],
+    output: Annotated[Path, typer.Option("-o", "--output", help="Write them to this file.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Join bundles, of other kernels or other architectures, into one."""
+    _check_target(output, [])
+    entries = write_bundle(output, [cubin for path in bundles for cubin in Bundle(path)])
+    finish({"bundle": str(output), "entries": entries}, f"{entries} in {output}", as_json)
+
+
+def _check_target(bundle: Path, inputs: list[Path]) -> None:
+    if bundle.exists() and not bundle.is_file():
+        raise UsageError(f"a bundle is one file, and {bundle} is a folder or a device")
+    if bundle.resolve() in (path.resolve() for path in inputs):
+        raise UsageError(f"the bundle would replace the input {bundle}")
+
+
+def _build(inputs: "Inputs", bundle: Path | None, jobs: int | None, as_json: bool) -> None:
+    registry = Registry(bundles=(), frozen=False, record="")
     stderr = console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=stderr, disable=not stderr.is_terminal) as progress:
-        task = progress.add_task("Building", total=len(variants))
-        outcome = build.prebuild(variants, registry, jobs, lambda: progress.advance(task))
+        task = progress.add_task("Building", total=len(inputs.variants))
+        outcome = build.prebuild(inputs.variants, registry, jobs, lambda: progress.advance(task))
 
-    for _, error in outcome.failures:
+    failures: list[dict[str, Any]] = [{"error": str(fault)} for fault in inputs.faults]
+    for it, error in outcome.failures:
         print_error(error)
-    written = bundle if outcome.cubins else None
+        named = {"name": it.template.name, "params": it.params, "arch": it.arch}
+        failures.append(named | {"error": str(error)})
+    cached = len(outcome.cubins) - outcome.compiled
+    counts = {"compiled": outcome.compiled, "cached": cached, "failed": len(failures)}
+    summary = ", ".join(f"{count} {what}" for what, count in counts.items())
+    written = str(bundle) if bundle and outcome.cubins else None
     if written:
-        write_bundle(written, outcome.cubins)
+        summary += f"; {write_bundle(written, outcome.cubins)} in {written}"
+    facts = {**counts, "skipped": len(inputs.skipped), "bundle": written, "failures": failures}
+    finish(facts, summary, as_json, failed=bool(failures))
 
-    if as_json:
-        failures = [
-            {"name": it.template.name, "params": it.params, "arch": it.arch, "error": str(error)}
-            for it, error in outcome.failures
-        ]
-        print_json({**outcome.counts, "bundle": written and str(written), "failures": failures})
-    else:
-        summary = ", ".join(f"{count} {what}" for what, count in outcome.counts.items())
-        typer.echo(summary + (f"; {len(outcome.cubins)} in {written}" if written else ""))
-    if outcome.failures:
-        raise typer.Exit(FAILED)
+
+def _check(inputs: "Inputs", bundle: Path | None, as_json: bool) -> None:
+    stores = open_stores([bundle] if bundle else None)
+    entries = sum(1 for each in stores.bundles for _ in each)  # and so checks every byte
+    verdicts = list(audit(inputs.variants, stores, bundles_only=bool(stores.bundles)))
+    wrong = [verdict for verdict in verdicts if verdict.status != "current"]
+    failures = [*({"error": str(fault)} for fault in inputs.faults), *map(verdict_facts, wrong)]
+    current = len(verdicts) - len(wrong)
+    unlisted = max(0, entries - sum(verdict.status != "missing" for verdict in verdicts))
+    counts = {"compiled": 0, "cached": current, "failed": len(failures), "unlisted": unlisted}
+    summary = f"{current} current, {len(failures)} not, in {stores}"
+    summary += f", which holds {unlisted} more" if unlisted else ""
+    text = "\n".join([*map(verdict_text, wrong), summary])
+    finish({**counts, "failures": failures}, text, as_json, failed=bool(failures))

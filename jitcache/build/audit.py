@@ -1,0 +1,59 @@
+"""Says of each variant whether it is stored and current, with no compile."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from ..compiler.nvrtc import request_key
+from ..compiler.sources import Sources
+from ..cubin import Cubin
+from ..explain import Explainer, Wanted
+from ..stores import Stores
+from ..variant import Variant
+from .snapshots import Snapshots
+
+Status = Literal["current", "unverified", "stale", "missing"]
+"""A variant is unverified where it would be served, but its source was not at hand to compare."""
+
+
+class Verdict(NamedTuple):
+    wanted: Wanted
+    status: Status
+    cubin: Cubin | None  # the one that serves, or else the nearest
+    differences: Sequence[str] = ()
+
+
+def audit(variants: Sequence[Variant], stores: Stores, bundles_only: bool) -> Iterator[Verdict]:
+    snapshots, explain = Snapshots(), stores.explainer(with_disk=not bundles_only)
+    for variant in variants:
+        template, archs = variant.template, [variant.arch]
+        sources = snapshots[template]
+        wanted = Wanted(template.name, variant.params, archs, template, sources)
+        if sources is None:
+            found = stores.by_recipe(variant, archs)
+        elif bundles_only:  # by name, so that `lookup` is vouched for as well
+            found = stores.by_name(wanted)
+            found = found if found and _is_current(found.cubin, variant, sources) else None
+        else:
+            found = stores.by_source(variant, archs, sources)
+        if found:
+            yield Verdict(wanted, "current" if sources else "unverified", found.cubin)
+        else:
+            yield _miss(wanted, explain)
+
+
+def audit_name(wanted: Wanted, stores: Stores) -> Verdict:
+    """Say what `lookup` would find."""
+    if found := stores.by_name(wanted):
+        return Verdict(wanted, "unverified", found.cubin)
+    return _miss(wanted, stores.explainer(with_disk=not stores.bundles))
+
+
+def _is_current(cubin: Cubin, variant: Variant, sources: Sources) -> bool:
+    same_request = cubin.request == request_key(variant, sources)
+    return same_request and sources.still_has(cubin.computed_includes)
+
+
+def _miss(wanted: Wanted, explain: Explainer) -> Verdict:
+    nearest, differences = explain(wanted)
+    stale = nearest and nearest.params == wanted.params and nearest.arch in wanted.archs
+    return Verdict(wanted, "stale" if stale else "missing", nearest, differences)

@@ -1,0 +1,79 @@
+"""Gathers the variants that manifests, records and model configs ask for."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..arch import parse_arch
+from ..errors import Error, UsageError
+from ..explain import Wanted
+from ..ops.catalog import ARCHS
+from ..ops.sources import KERNELS_SRC
+from ..variant import Variant
+from .manifest import load_variants
+from .model import Serving, model_variants
+from .reading import read_text
+from .replay import is_record, replay
+
+
+@dataclass
+class Inputs:
+    variants: list[Variant] = field(default_factory=list)
+    skipped: list[Variant] = field(default_factory=list)  # operators, on targets they do not have
+    faults: list[Error] = field(default_factory=list)  # lines of records that cannot be built
+
+
+def gather(
+    files: Sequence[Path],
+    archs: Sequence[str] = (),
+    source_root: Path | None = None,
+    models: Sequence[Path] = (),
+    serving: Serving = Serving(),  # noqa: B008
+) -> Inputs:
+    """Return the distinct variants of all inputs. `archs`, if given, replace their own."""
+    archs = [parse_arch(arch) for text in archs for arch in text.replace(";", ",").split(",")]
+    inputs = Inputs()
+    variants = [variant for path in models for variant in model_variants(path, serving, archs)]
+    lookups = []
+    for path in files:
+        text = read_text(path, "manifest")
+        if not text.strip():
+            raise UsageError(f"{path} is empty")
+        if is_record(text):
+            record = replay(path, text, archs, source_root)
+            variants += record.variants
+            lookups += record.lookups
+            inputs.faults += record.faults
+        else:
+            variants += load_variants(path, archs)
+    variants += _resolve(lookups, variants, inputs.faults)
+
+    operators = f"{KERNELS_SRC.resolve()}/"
+    for variant in _distinct(variants):
+        lacking = variant.arch not in ARCHS and (variant.template.path or "").startswith(operators)
+        (inputs.skipped if lacking else inputs.variants).append(variant)
+    if not inputs.variants and not inputs.faults:
+        why = f"the operators are built for {ARCHS[0]}" if inputs.skipped else "all is excluded"
+        raise UsageError(f"there is nothing to build: {why}")
+    return inputs
+
+
+def _resolve(lookups: list[Wanted], known: list[Variant], faults: list[Error]) -> list[Variant]:
+    """A lookup was recorded by name alone, so another input must say what that name stands for."""
+    templates = {(it.template.name, *it.params): it.template for it in known}
+    variants = []
+    for wanted in {str(wanted): wanted for wanted in lookups}.values():
+        if template := templates.get((wanted.name, *wanted.params)):
+            variants += [template.variant(arch, wanted.params) for arch in wanted.archs]
+        else:
+            message = f"{wanted} was looked up by name: pass the manifest that defines it as well"
+            faults.append(UsageError(message))
+    return variants
+
+
+def _distinct(variants: Iterable[Variant]) -> list[Variant]:
+    def identity(variant: Variant) -> object:
+        template = variant.template
+        return template.name, template.path, template.text, template.include_dirs, variant.recipe
+
+    return list({identity(variant): variant for variant in variants}.values())

@@ -1,0 +1,143 @@
+"""Turns a record back into variants, on a machine that may keep the sources elsewhere."""
+
+import json
+import os
+import sysconfig
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from .. import recording
+from ..arch import parse_arch
+from ..errors import Error, UsageError
+from ..explain import Wanted
+from ..kernel import Kernel, KernelOptions
+from ..ops.sources import KERNELS_SRC
+from ..variant import Template, Variant, canonical_params
+from .reading import invalid
+
+Move = tuple[str, str]
+"""A folder on the recording machine, and where it is here."""
+
+
+class _Line(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    jitcache: int
+    name: str
+    params: dict[str, Any]
+    arch: str
+    entry: str | None = None  # None for a lookup by name
+    source: str | None = None
+    text: str | None = None
+    defines: dict[str, str] = {}
+    constants: dict[str, str] = {}
+    include_dirs: list[str] = []
+    options: list[str] = []
+    folder: str = "/"
+    cwd: str = "/"
+    package: str = "/"
+
+
+@dataclass
+class Replay:
+    variants: list[Variant] = field(default_factory=list)
+    lookups: list[Wanted] = field(default_factory=list)
+    faults: list[Error] = field(default_factory=list)  # one for each line that cannot be used
+
+
+def is_record(text: str) -> bool:
+    return text.lstrip().startswith("{")  # which TOML never does
+
+
+def replay(path: Path, text: str, archs: Sequence[str], source_root: Path | None) -> Replay:
+    """Return what the record lists. `archs`, if given, replace those that were recorded."""
+    result = Replay()
+    templates: dict[str, Template] = {}
+    for number, raw in enumerate(text.split("\n"), start=1):
+        if not raw.strip():
+            continue
+        try:
+            line = _parse(raw)
+            targets = archs or [parse_arch(line.arch)]
+            if line.entry is None:
+                result.lookups.append(Wanted(line.name, canonical_params(line.params), targets))
+                continue
+            kernel = repr(line.model_dump(exclude={"params", "arch"}))
+            if kernel not in templates:
+                templates[kernel] = _template(line, line.entry, [*_moves(line, path, source_root)])
+            result.variants += [templates[kernel].variant(arch, line.params) for arch in targets]
+        except UsageError as error:
+            result.faults.append(UsageError(f"{path}, line {number}: {error}"))
+    return result
+
+
+def _parse(raw: str) -> _Line:
+    try:
+        fields = json.loads(raw)
+        version = fields["jitcache"]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise UsageError("it is cut short or is no record of a variant: delete the line") from None
+    if version != recording.VERSION:
+        raise UsageError(f"it has format {version}, and this jitcache reads {recording.VERSION}")
+    try:
+        return _Line.model_validate(fields)
+    except ValidationError as error:
+        raise invalid("it is not valid", error, lambda _: _Line.model_fields) from None
+
+
+def _moves(line: _Line, record: Path, source_root: Path | None) -> Iterator[Move]:
+    """Yield the ways in which the source may have moved, the likeliest first."""
+    for checkout_or_wheel in (line.package, os.path.dirname(line.package)):
+        operators = os.path.join(checkout_or_wheel, "kernels_src", "")
+        if (line.source or "").startswith(operators):
+            yield operators, str(KERNELS_SRC)
+    if source_root:
+        yield line.cwd, str(source_root)
+    if "/site-packages/" in (line.source or ""):
+        yield _installed(line.source or "")
+    if not line.source:  # include folders are weak clues: the record's own always exists
+        yield "/", "/"
+    yield line.folder, os.path.dirname(os.path.realpath(record))
+    yield "/", "/"
+    yield line.cwd, os.getcwd()
+
+
+def _installed(path: str) -> Move:
+    """A package's files are in this environment's packages; any other stays where it was."""
+    environment, packages, _ = path.partition("/site-packages/")
+    return (environment + packages, sysconfig.get_path("purelib")) if packages else ("/", "/")
+
+
+def _moved(path: str, move: Move) -> str:
+    return os.path.abspath(os.path.join(move[1], os.path.relpath(path or ".", move[0] or "/")))
+
+
+def _template(line: _Line, entry: str, moves: Sequence[Move]) -> Template:
+    """Take the first move that finds the source, and take the include folders along with it."""
+    clues = [line.source] if line.source else line.include_dirs
+    finding = (move for move in moves if all(os.path.exists(_moved(it, move)) for it in clues))
+    move = next(finding, ("/", "/"))
+
+    def locate(path: str) -> str:
+        places = (_moved(path, move), _moved(path, _installed(path)))
+        return next(filter(os.path.exists, places), path)
+
+    keywords = KernelOptions(
+        name=line.name,
+        defines=line.defines,
+        constants=line.constants,
+        include_dirs=map(locate, line.include_dirs),
+        options=line.options,
+    )
+    if not line.source:
+        return Kernel.from_source(line.text or "", entry, **keywords)._template
+    if not os.path.exists(source := locate(line.source)):
+        raise UsageError(
+            f"there is no file {source}: pass --source-root with the folder that stands for "
+            f"{line.cwd}, where the record was made"
+        )
+    return Kernel(source, entry, **keywords)._template

@@ -1,0 +1,67 @@
+"""`jitcache why`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..arch import parse_arch, stand_ins
+from ..build.audit import Verdict, audit, audit_name
+from ..errors import DriverError, UsageError
+from ..explain import Wanted
+from ..runtime.frameworks import current_archs
+from ..stores import Stores
+from .options import Bundles, Filter, Name, SourceRoot, open_stores, parse_params
+from .output import JsonFlag, print_error, print_json
+from .verdicts import verdict_facts, verdict_text
+
+
+def why(
+    target: Annotated[str, typer.Argument(help="A manifest, a record, or a kernel's name.")],
+    params: Annotated[list[str] | None, typer.Argument(metavar="[NAME=VALUE]...")] = None,
+    name: Name = None,
+    arch: Annotated[
+        list[str] | None, typer.Option(help="Ask for this, not the file's or the GPU's.")
+    ] = None,
+    bundle: Bundles = None,
+    source_root: SourceRoot = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Explain a miss by the nearest stored variant and how it differs.
+
+    Given a manifest or a record, it compares sources, options and the compiler too.
+    """
+    stores = open_stores(bundle)
+    if Path(target).is_file() or "/" in target or target.endswith((".toml", ".jsonl")):
+        from ..build.inputs import gather  # with pydantic, which other commands do without
+
+        inputs, only = (
+            gather([Path(target)], arch or (), source_root),
+            Filter.parse(name, [], params),
+        )
+        for fault in inputs.faults:
+            print_error(fault)
+        variants = [
+            it
+            for it in inputs.variants
+            if only.has_name(it.template.name) and only.params.items() <= it.params.items()
+        ]
+        if not variants:
+            raise UsageError(f"{target} lists no such variant")
+        verdicts = list(audit(variants, stores, bundles_only=bool(bundle)))
+    else:
+        verdicts = _by_name(target, params, arch, stores)
+    if as_json:
+        print_json([verdict_facts(verdict) for verdict in verdicts])
+    else:
+        typer.echo("\n".join(map(verdict_text, verdicts)))
+
+
+def _by_name(
+    name: str, params: list[str] | None, archs: list[str] | None, stores: Stores
+) -> list[Verdict]:
+    try:
+        chips = [stand_ins(parse_arch(arch)) for arch in archs or ()] or [current_archs()]
+    except DriverError:
+        raise UsageError("there is no GPU to take the architecture from: pass --arch") from None
+    return [audit_name(Wanted(name, parse_params(params), chip), stores) for chip in chips]

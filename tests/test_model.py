@@ -1,0 +1,73 @@
+"""`prebuild --model`: from a Hugging Face config to the operators' variants."""
+
+import json
+
+import pytest
+
+from jitcache import UsageError
+from jitcache.build import model
+from jitcache.build.model import Serving, model_variants
+from jitcache.ops.decode.config import choose_config
+from jitcache.store.bundle import Bundle
+
+BF16 = {"torch_dtype": "bfloat16"}
+LLAMA = {**BF16, "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
+FALCON = {**BF16, "hidden_size": 4544, "num_attention_heads": 71, "multi_query": True}
+GEMMA = {"model_type": "gemma3_text", "hidden_size": 3840, "num_attention_heads": 16}
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "shape"),
+    [
+        (LLAMA, 1, (32, 8, 128)),
+        (LLAMA, 4, (8, 2, 128)),
+        (LLAMA, 16, (2, 1, 128)),
+        (LLAMA | {"head_dim": 64}, 1, (32, 8, 64)),
+        (LLAMA | {"head_dim": None, "num_key_value_heads": None}, 2, (16, 16, 128)),
+        ({"dtype": "bfloat16", "n_head": 12, "n_embd": 768}, 1, (12, 12, 64)),
+        (FALCON | {"num_kv_heads": 71}, 1, (71, 1, 64)),
+        (LLAMA | {"multi_query": True, "new_decoder_architecture": True}, 1, (32, 8, 128)),
+        (
+            {**BF16, "n_heads": 48, "d_model": 6144, "attn_config": {"kv_n_heads": 8}},
+            1,
+            (48, 8, 128),
+        ),
+        ({**BF16, "hidden_size": 1, "text_config": GEMMA}, 1, (16, 16, 256)),
+    ],
+)
+def test_shapes(config, tp, shape, write):
+    parsed = model._parse(write("config.json", json.dumps(config)))
+    (found,) = model._models(parsed, Serving(tp=[tp]))
+    assert (found.dtype, found.heads, found.kv_heads, found.head_dim) == ("bfloat16", *shape)
+
+
+@pytest.mark.parametrize(
+    ("config", "serving", "message"),
+    [
+        (LLAMA, Serving(tp=[3]), "--tp 3 does not divide its 32 heads"),
+        (LLAMA, Serving(page_sizes=[24]), "power of two from 8, not 24"),
+        (LLAMA, Serving(kv_dtypes=["int8"]), "cache's dtype"),
+        (LLAMA | {"torch_dtype": "float32"}, Serving(), "--dtype float16"),
+        (LLAMA | {"kv_lora_rank": 512}, Serving(), "latent attention"),
+        (LLAMA | {"num_key_value_heads": 5}, Serving(), "not a multiple"),
+        (LLAMA | {"num_key_value_heads": 0}, Serving(), "num_key_value_heads: .*greater than 0"),
+        (LLAMA | {"hidden_size": 4097}, Serving(), "needs head_dim"),
+        (BF16, Serving(), "num_attention_heads: Field required"),
+        ([], Serving(), "no JSON object"),
+    ],
+)
+def test_bad_models(config, serving, message, write):
+    with pytest.raises(UsageError, match=rf"config\.json.*{message}"):
+        model_variants(write("config.json", json.dumps(config)), serving)
+
+
+def test_prebuild_gives_the_variants_that_a_call_chooses(command, write):
+    write("llama/config.json", json.dumps(LLAMA))
+    options = ["--tp", 2, "--kv-dtype", "auto", "--kv-dtype", "FP8", "--page-size", 16]
+    command("prebuild", "--model", "llama", *options, "--bundle", "k.bundle")
+    built = [(cubin.params, cubin.arch) for cubin in Bundle("k.bundle") if "decode" in cubin.name]
+    for kv_dtype in ("bfloat16", "e4m3"):
+        assert (vars(choose_config("bfloat16", kv_dtype, 128, 4)), "sm_90a") in built
+    command("prebuild", "--model", "llama", *options, "--bundle", "k.bundle", "--check")
+    assert "built for sm_90a" in command("prebuild", "--model", "llama", "--arch", 80, expect=2)
+    assert "go with --model" in command("prebuild", "k.toml", "--tp", 2, expect=2)
