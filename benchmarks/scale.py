@@ -17,6 +17,8 @@ from jitcache.compiler import nvrtc
 from jitcache.compiler.sources import Sources
 from jitcache.store.bundle import Bundle, write_bundle
 
+from .measure import print_table
+
 SOURCE = Path(__file__).parent.parent / "examples/scale.cu"
 ENTRY, ARCH = "scale<{T}, {BLOCK}>", "sm_90a"
 FEW, MANY = 100, 10_000
@@ -138,8 +140,7 @@ def main() -> None:
         for count in (FEW, MANY):
             fill(root / str(count), count)
         rows = [*lookups(root), opening(root), idle_prebuild(root), speed_up(root)]
-    for row in [("Case", "Measured", "Target"), ("---",) * 3, *rows]:
-        print(f"| {' | '.join(row)} |")
+    print_table("Scale", ("Case", "Measured", "Target"), rows)
 
 
 if __name__ == "__main__":

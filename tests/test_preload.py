@@ -1,6 +1,7 @@
 """Loading bundles ahead of traffic, misses during graph capture, and drivers that are too old."""
 
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,7 @@ x = torch.arange(100.0, device="cuda")
 y, z = torch.zeros(2, 100, device="cuda")
 if "preload" in sys.argv:
     print(*sorted((cubin.params["BLOCK"], cubin.arch) for cubin in jitcache.preload()))
-loaded = len(module._kernels)
+loaded = len(module._handles)
 with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
     kernel = jitcache.Kernel("scale.cu", "{SCALE}").specialize(T=x.dtype, BLOCK=32)
     kernel(y, x, 2.0, 100, grid=4, block=32)
@@ -26,7 +27,7 @@ with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
 assert not z.any()
 graph.replay()
 assert torch.equal(z, 6 * x)
-print(kernel.cubin.origin, len(module._kernels) - loaded)
+print(kernel.cubin.origin, len(module._handles) - loaded)
 """
 
 
@@ -81,11 +82,12 @@ def test_preload_takes_each_variants_best_target(tmp_path, monkeypatch):
 )
 def test_a_refused_cubin_names_both_versions(status, version, message, monkeypatch):
     refusing = SimpleNamespace(
-        cuLibraryLoadData=lambda *_: (SimpleNamespace(name=f"CUDA_ERROR_{status}"), None),
+        cuModuleLoadData=lambda *_: (SimpleNamespace(name=f"CUDA_ERROR_{status}"), None),
         cuGetErrorString=lambda _: (0, b"refused"),
         cuDriverGetVersion=lambda: (0, version),
     )
     monkeypatch.setattr(driver, "api", lambda: refusing)
+    monkeypatch.setattr(driver, "context_on", nullcontext)
     monkeypatch.setattr(driver, "capability", lambda _: (8, 0))
     with pytest.raises(DriverError, match=message):
         Module(sample(1, toolchain="NVRTC 13.0.88"), 0)

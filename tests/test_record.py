@@ -2,9 +2,6 @@
 
 import json
 import shutil
-import sys
-import types
-from functools import lru_cache
 
 import pytest
 from deployment import BUILD, PARAMS, SCALE, manifest
@@ -76,14 +73,6 @@ def test_a_block_records_what_was_first_used_before_it(scale_cu, new_registry, t
     kernel.specialize(**PARAMS | {"BLOCK": 4})
     assert blocks(tmp_path / "outer") == [3, 1, 2, 2] and blocks(tmp_path / "inner") == [1, 2, 2]
     assert registry.stats().compiles == 4
-
-
-def test_a_block_drops_the_operators_plans(monkeypatch, tmp_path):
-    module = types.SimpleNamespace(plan=lru_cache(lambda: object()))
-    monkeypatch.setitem(sys.modules, "jitcache.ops.example.plan", module)
-    before = module.plan()
-    with jitcache.record(tmp_path / "run"):
-        assert module.plan() is not before
 
 
 def test_an_operator_replays_from_this_installation(command, tmp_path):

@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .catalog import OPERATORS as OPERATORS
-
 if TYPE_CHECKING:
     from .decode.call import decode_attention
 

@@ -1,11 +1,9 @@
-"""What the build step and the recorder need to know of the operators."""
+"""What the build step needs to know of the operators."""
 
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..kernel import Kernel
-from ..recording import forget_on_start
 from .decode import config as decode
 from .model import Model, decode_fields
 
@@ -22,18 +20,3 @@ class Operator(NamedTuple):
 OPERATORS = {
     "decode_attention": Operator(decode._FIELDS, decode.variants, decode_fields),
 }
-
-
-class _Plans:
-    """The `lru_cache`s of the operators' `plan` modules, which hold specialized kernels."""
-
-    def _forget(self) -> None:
-        for name, module in list(sys.modules.items()):
-            if name.startswith(f"{__package__}.") and name.endswith(".plan"):
-                for value in list(vars(module).values()):
-                    if hasattr(value, "cache_clear"):
-                        value.cache_clear()
-
-
-_plans = _Plans()
-forget_on_start(_plans)
