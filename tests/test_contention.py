@@ -12,6 +12,7 @@ from deployment import BUILD, ENDLESS, PARAMS, SCALE, is_gone, manifest, wait_fo
 
 from jitcache import CompileError, Kernel
 from jitcache.store.bundle import Bundle
+from jitcache.store.usage import UsageLog
 
 # Stands in for a long compile: says so, and goes on when a line comes.
 SLOW_BUILDER = f"""{BUILD}
@@ -70,6 +71,8 @@ def test_32_threads_compile_once(sharing, scale_cu, new_registry, write):
 
     with ThreadPoolExecutor(32) as pool:
         assert list(pool.map(build, range(32))).count("compiled") == 1
+    logged = UsageLog(shared.dir).read().stats()
+    assert logged.compiles + sum(logged.hits.values()) == (0 if "no cache" in sharing else 32)
 
 
 @pytest.mark.parametrize("argument", ["alone", "fork"])
@@ -150,14 +153,16 @@ def test_a_compiler_that_crashes_is_an_error(spawn):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.parametrize("caller", ["library", "prebuild"])
+@pytest.mark.parametrize("caller", ["library", "thread", "prebuild"])
 def test_stopping_leaves_no_worker_and_the_old_bundle(caller, how, spawn, write, command, scale_cu):
     command("prebuild", write("old.toml", manifest()), "--bundle", "k.bundle")
     write("k.cu", ENDLESS)
     write("k.toml", 'archs = [80, 86, 89]\n[[kernel]]\nsource = "k.cu"\nentry = "k"')
     prebuild = ("-m", "jitcache", "prebuild", "k.toml", "--bundle", "k.bundle", "-j2")
     terminal = {"process_group": 0, "preexec_fn": lambda: signal.signal(2, signal.SIG_DFL)}
-    process = spawn(*(prebuild if caller == "prebuild" else ("-c", HANG)), popen=terminal)
+    threaded = f"import threading; threading.Thread(target=exec, args=[{HANG!r}]).start(); input()"
+    arguments = {"library": ("-c", HANG), "thread": ("-c", threaded), "prebuild": prebuild}
+    process = spawn(*arguments[caller], popen=terminal)
     wait_for(lambda: len(workers_of(process.pid)) == (2 if caller == "prebuild" else 1))
     workers = workers_of(process.pid)
     os.killpg(process.pid, how)

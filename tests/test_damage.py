@@ -96,7 +96,7 @@ def test_a_damaged_database_mends(damage, rounds, tmp_path):
 
     assert (serve(tmp_path), serve(tmp_path)) == (0, 6)
     good = (tmp_path / "cache.db").read_bytes()
-    for seed in range(int(os.environ.get("FUZZ", rounds))):
+    for seed in range(rounds):
         folder = tmp_path / str(seed)
         folder.mkdir()
         (folder / "cache.db").write_bytes(damage(bytearray(good), random.Random(seed)))

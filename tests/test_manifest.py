@@ -74,6 +74,7 @@ def test_operators_are_left_out_of_targets_that_they_lack(write):
     ("text", "message"),
     [
         ("", "is empty"),
+        ('{"hidden_size": 4096}', "pass --model"),
         ("archs = [", "not valid TOML"),
         (ARCHS, r"no \[\[kernel\]\]"),
         (TABLE, "names no architecture"),

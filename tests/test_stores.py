@@ -89,7 +89,14 @@ except jitcache.CacheMiss:
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("JITCACHE_FROZEN", "maybe"), ("JITCACHE_COMPILE_TIMEOUT", "-1")]
+    ("name", "value"),
+    [
+        ("JITCACHE_FROZEN", "maybe"),
+        ("JITCACHE_COMPILE_TIMEOUT", "-1"),
+        ("JITCACHE_COMPILE_MEMORY", "0"),
+        ("JITCACHE_MAX_SIZE", "1,5GB"),
+        ("JITCACHE_HOST", "../other"),
+    ],
 )
 def test_bad_settings_are_named(name, value, monkeypatch):
     monkeypatch.setenv(name, value)

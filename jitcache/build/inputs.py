@@ -44,6 +44,8 @@ def gather(
             variants += record.variants
             lookups += record.lookups
             inputs.faults += record.faults
+        elif text.lstrip().startswith("{"):
+            raise UsageError(f"{path} is no manifest and no record; for a model, pass --model")
         else:
             variants += load_variants(path, archs)
     variants += _resolve(lookups, variants, inputs.faults)

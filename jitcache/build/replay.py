@@ -50,7 +50,7 @@ class Replay:
 
 
 def is_record(text: str) -> bool:
-    return text.lstrip().startswith("{")  # which TOML never does
+    return text.lstrip().startswith("{") and '"jitcache"' in text  # TOML never starts so
 
 
 def replay(path: Path, text: str, archs: Sequence[str], source_root: Path | None) -> Replay:
@@ -82,7 +82,7 @@ def _parse(raw: str) -> _Line:
     except (ValueError, TypeError, KeyError, RecursionError):
         raise UsageError("it is cut short or is no record of a variant: delete the line") from None
     if version != recording.VERSION:
-        raise UsageError(f"it has format {version}, and this jitcache reads {recording.VERSION}")
+        raise UsageError(f"it has format {version!r}, and this jitcache reads {recording.VERSION}")
     try:
         return _Line.model_validate(fields)
     except ValidationError as error:

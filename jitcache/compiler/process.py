@@ -68,10 +68,8 @@ def _start(cwd: str, limits: Limits) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-I", "-S", _WORKER, str(os.getpid()), str(limits.memory)]
     pipe = subprocess.PIPE
     try:
-        with _starting:  # in a group of its own, so that Ctrl-C is the caller's to handle
-            return subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=cwd, process_group=0
-            )
+        with _starting:
+            return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=cwd)
     except OSError as error:
         raise CompileError(f"the compiler could not be started: {error}") from None
 
@@ -79,6 +77,8 @@ def _start(cwd: str, limits: Limits) -> subprocess.Popen[bytes]:
 def _cause_of_death(code: int, stderr: str) -> str:
     if code == -signal.SIGKILL:
         return "the compiler was killed, perhaps because the machine ran out of memory"
+    if code == -signal.SIGINT:
+        return "the compiler was interrupted"
     if code < 0:
         return f"the compiler crashed: {signal.strsignal(-code)}"
     last_line = stderr.strip().rpartition("\n")[2]

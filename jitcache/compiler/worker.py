@@ -8,12 +8,12 @@ import ctypes
 import json
 import os
 import resource
+import signal
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
-_SIGKILL = 9
 
 
 def _strings(texts: Iterable[str]) -> Any:
@@ -75,9 +75,11 @@ def _limit(kind: int, most: int) -> None:
 
 def main() -> None:
     parent, memory = map(int, sys.argv[1:])
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, _SIGKILL)  # never outlive the caller
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # never outlive the caller
     if os.getppid() != parent:
         return
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for NVRTC
     _limit(resource.RLIMIT_DATA, memory)
     _limit(resource.RLIMIT_CORE, 0)
     job = json.loads(sys.stdin.readline())  # not to the end: the caller's forks hold the pipe too

@@ -112,8 +112,11 @@ class UsageLog:
             file.write(usage.to_bytes())
 
     def _open(self) -> int:
-        self._file = -1  # stays if the open fails, and makes later writes fail at no cost
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-        weakref.finalize(self, os.close, self._file).atexit = False
-        return self._file
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            file = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            weakref.finalize(self, os.close, file).atexit = False
+        except OSError:
+            file = -1  # every write then fails at once
+        self._file = file
+        return file
