@@ -1,11 +1,12 @@
 """What the tests of caches, bundles and faults have in common."""
 
 import os
+import tempfile
 import time
 from functools import cache
 from pathlib import Path
 
-from jitcache import Kernel
+from jitcache import Kernel, Registry
 from jitcache.variant import digest
 
 SCALE = "scale<{T}, {BLOCK}>"
@@ -35,9 +36,10 @@ def manifest(blocks=(32, 64), archs=("sm_90a",), more=""):
 
 @cache
 def _real_cubin():
-    return Kernel.from_source("template <int N> __global__ void k() {}", "k<{N}>").compile(
-        arch="sm_80", N=0
-    )
+    with tempfile.TemporaryDirectory() as folder:  # not in the cache of the test that comes first
+        source = "template <int N> __global__ void k() {}"
+        kernel = Kernel.from_source(source, "k<{N}>", registry=Registry(folder, bundles=()))
+        return kernel.compile(arch="sm_80", N=0)
 
 
 def sample(number, **fields):

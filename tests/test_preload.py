@@ -58,7 +58,7 @@ def test_an_operator_call_is_recorded_though_its_plan_is_cached(command, tmp_pat
     with jitcache.record("run.jsonl"):
         jitcache.ops.decode_attention(**arguments)
     assert json.loads((tmp_path / "run.jsonl").read_text())["name"] == "decode_attention"
-    assert command("prebuild", "run.jsonl", "--json")["compiled"] == 1
+    assert "1 in k.bundle" in command("prebuild", "run.jsonl", "--bundle", "k.bundle")
 
 
 def test_preload_takes_each_variants_best_target(tmp_path, monkeypatch):
