@@ -4,11 +4,13 @@ import json
 import shutil
 
 import pytest
+import torch
 from deployment import BUILD, PARAMS, SCALE, manifest
 
 import jitcache
 from jitcache import Kernel, Registry, UsageError
 from jitcache.ops.decode.config import variants as decode_variants
+from jitcache.ops.plans import PlanCache
 from jitcache.store.bundle import Bundle
 
 APP = """
@@ -73,6 +75,14 @@ def test_a_block_records_what_was_first_used_before_it(scale_cu, new_registry, t
     kernel.specialize(**PARAMS | {"BLOCK": 4})
     assert blocks(tmp_path / "outer") == [3, 1, 2, 2] and blocks(tmp_path / "inner") == [1, 2, 2]
     assert registry.stats().compiles == 4
+
+
+def test_a_block_makes_the_operators_plan_again(tmp_path):
+    plans, tensors = PlanCache(lambda *_: object(), "x"), (torch.zeros(1),)
+    before = plans.get(None, tensors)
+    assert plans.get(None, tensors) is before
+    with jitcache.record(tmp_path / "run"):
+        assert plans.get(None, tensors) is not before
 
 
 def test_an_operator_replays_from_this_installation(command, tmp_path):

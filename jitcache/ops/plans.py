@@ -8,6 +8,7 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 
 from ..errors import UsageError
+from ..recording import forget_on_start
 from ..registry import Registry, default_registry
 from .tensors import Spec
 
@@ -37,6 +38,11 @@ class PlanCache(Generic[Plan]):
 
         self._plan, self._names = plan, names
         self._latest: tuple[Any, ...] = (None,) * 4
+        forget_on_start(self)
+
+    def _forget(self) -> None:
+        self._plan.cache_clear()
+        self._latest = (None,) * 4
 
     def get(self, options: Hashable, tensors: tuple[torch.Tensor, ...]) -> Plan:
         plan: Plan
