@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from ..arch import compatible_archs
 from ..cubin import Cubin
@@ -22,15 +22,15 @@ class BoundLaunch(Protocol):
     def __call__(self, *, stream: object = None) -> None: ...
 
 
-class Function:
+class Function(partial[None]):
     """What `Kernel.specialize` and `lookup` return. Any thread may call it, on any device.
 
     `function(*args, grid=..., block=...)` checks the arguments against the compiled signature and
     launches. It takes the keywords of `bind`.
     """
 
-    # A call goes straight to the launcher that was written for the latest call's argument types.
-    __slots__ = ("__call__", "__dict__", "__weakref__")
+    # Being a `partial` with no arguments sends a call straight to the launcher that was written for
+    # the latest call's types. Python's own way to `__call__` would add a tenth to a launch.
 
     if TYPE_CHECKING:
 
@@ -47,6 +47,9 @@ class Function:
             device: int | None = None,
         ) -> None: ...
 
+    def __new__(cls, *_: object) -> Self:
+        return super().__new__(cls, lambda: None)
+
     def __init__(self, find: Callable[[Sequence[str]], Cubin], arch: str | None) -> None:
         self._find, self._arch = find, arch
         self._cubins: dict[int, Cubin] = {}  # by device
@@ -56,6 +59,9 @@ class Function:
         self._use(self._first_launch)
         self.cubin: Cubin = find([arch]) if arch else self._module(current_device()).cubin
         """The cubin for the architecture or device that the function was made for."""
+
+    def __get__(self, *_: object) -> Self:
+        return self  # as a class attribute it must not bind, which `partial` does from Python 3.14
 
     def __repr__(self) -> str:
         return f"<Function of {self.cubin!r}>"
@@ -127,7 +133,7 @@ class Function:
         return self._use(self._launchers[kinds])
 
     def _use(self, launcher: Callable[..., None]) -> Callable[..., None]:
-        self.__call__ = launcher  # type: ignore[method-assign]
+        self.__setstate__((launcher, (), None, vars(self)))  # type: ignore[attr-defined]
         return launcher
 
     def _general_launch(
