@@ -3,6 +3,8 @@
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 
@@ -64,39 +66,52 @@ def from_bundle_by_name(folder: Path) -> Loader:
     return lambda number: registry.lookup(f"add{number}")
 
 
-LOADERS = {  # and the peer of each
-    "cuda.core's cache": (from_cuda_core, "cuda.core's cache"),
-    "bundle, by source": (from_bundle, "cuda.core's cache"),
-    "bundle, by name": (from_bundle_by_name, "cuda.core's cache"),
-    "CuPy's cache": (from_cupy, "CuPy's cache"),
-    "disk cache": (from_disk, "CuPy's cache"),
+LOADERS = {  # with the module that is imported before the clock starts, and the peer
+    "cuda.core's cache": (from_cuda_core, "cuda.core.utils", "cuda.core's cache"),
+    "bundle, by source": (from_bundle, "jitcache", "cuda.core's cache"),
+    "bundle, by name": (from_bundle_by_name, "jitcache", "cuda.core's cache"),
+    "CuPy's cache": (from_cupy, "cupy", "CuPy's cache"),
+    "disk cache": (from_disk, "jitcache", "CuPy's cache"),
 }
 
 
-def time_loads(name: str, folder: str) -> float:
-    """Return the mean microseconds of a load, after one that pays for the set-up."""
-    load = LOADERS[name][0](Path(folder))
-    loaded = [load(KERNELS)]
+def time_loads(name: str, folder: str) -> str:
+    """Return the mean microseconds of a load: from the cache's opening, and from its second."""
+    loader, module, _ = LOADERS[name]
+    import_module(module)
+    driver.cuInit(0)
+    driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(0)[1])
+
     start = time.perf_counter()
-    loaded += map(load, range(KERNELS))
-    return 1e6 * (time.perf_counter() - start) / KERNELS
+    load = loader(Path(folder))
+    loaded = [load(0)]
+    second = time.perf_counter()
+    loaded += map(load, range(1, KERNELS))
+    end = time.perf_counter()
+    return f"{1e6 * (end - start) / KERNELS} {1e6 * (end - second) / (KERNELS - 1)}"
 
 
 def main() -> None:
     gpu = require_gpu()
     with tempfile.TemporaryDirectory() as folder:
 
-        def run(name: str) -> float:
-            return float(in_new_process(time_loads, name, folder, CUPY_CACHE_DIR=f"{folder}/cupy"))
+        def run(name: str) -> list[float]:
+            output = in_new_process(time_loads, name, folder, CUPY_CACHE_DIR=f"{folder}/cupy")
+            return [float(figure) for figure in output.split()]
 
-        cubins = (f.cubin for f in map(from_disk(Path(folder)), range(KERNELS + 1)))
-        write_bundle(f"{folder}/bundle", cubins)
-        for peer in {peer for _, peer in LOADERS.values()}:
-            run(peer)  # fills its cache
+        with ThreadPoolExecutor() as pool:  # fill the caches
+            filled = pool.map(run, {peer for *_, peer in LOADERS.values()})
+            functions = pool.map(from_disk(Path(folder)), range(KERNELS))
+            write_bundle(f"{folder}/bundle", (function.cubin for function in functions))
+            list(filled)
         runs = [{name: run(name) for name in LOADERS} for _ in range(PROCESSES)]
-    times = {name: median(run[name] for run in runs) for name in LOADERS}
+
+    def cells(name: str, peer: str, column: int) -> tuple[str, str]:
+        ours, theirs = (median(run[who][column] for run in runs) for who in (name, peer))
+        return f"{ours:.0f}", f"{ours / theirs:.2f}x"
+
     rows = [
-        (name, f"{times[name]:.0f}", f"{times[name] / times[peer]:.2f}x")
-        for name, (_, peer) in LOADERS.items()
+        (name, *cells(name, peer, 0), *cells(name, peer, 1)) for name, (*_, peer) in LOADERS.items()
     ]
-    print_table(f"Loading a cached kernel, {gpu}", ("From", "us", "Cost"), rows)
+    headings = ("From", "us, with set-up", "Cost", "us, after set-up", "Cost")
+    print_table(f"Loading a cached kernel, {gpu}", headings, rows)

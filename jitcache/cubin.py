@@ -5,6 +5,7 @@ import json
 import re
 import struct
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from .variant import Value, describe, digest
@@ -91,8 +92,12 @@ class Cubin(NamedTuple):
             if hashlib.sha256(memoryview(record)[32:]).digest() != checksum:
                 raise ValueError("an entry fails its checksum")
             end = _PREFIX.size + length
-            fields = json.loads(record[_PREFIX.size : end].decode())
-            fields["signature"] = [Argument(*argument) for argument in fields["signature"]]
-            return cls(**fields, data=record[end:], origin=origin)
+            fields = _decode(record[_PREFIX.size : end].decode())[0]
+            fields["signature"] = [*map(Argument._make, fields["signature"])]
+            return cls._make((*_in_order(fields), record[end:], origin))
         except (struct.error, TypeError, KeyError) as error:
             raise ValueError(f"an entry is malformed ({error})") from None
+
+
+_decode = json.JSONDecoder().raw_decode
+_in_order = itemgetter(*Cubin._fields[:-2])

@@ -128,7 +128,7 @@ class Kernel:
 
 
 def _as_list(values: Any) -> list[Any]:
-    return [values] if isinstance(values, str | os.PathLike) else list(values)
+    return [values] if isinstance(values, str) or hasattr(values, "__fspath__") else list(values)
 
 
 def _checked_name(name: str | None, entry: str) -> str:

@@ -171,8 +171,6 @@ class Registry:
         cubin, key, seconds = found
         if template and cubin.origin != "memory":
             self._stores.memory[cubin.request] = Cubin(*cubin[:-1], "memory")
-            if cubin.origin == "disk" and not self.frozen:
-                self._stores.disk.remember_name(key, cubin)
         self._count(cubin.origin, seconds, key)
         _log.debug("serving %r", cubin)
         for recorder in self._recorders + recording.active:

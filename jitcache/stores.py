@@ -1,8 +1,8 @@
 """A registry's bundles and disk cache, and the order in which they are searched."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from . import settings
 from .compiler import nvrtc
@@ -11,16 +11,11 @@ from .compiler.toolchain import Toolchain, find_toolchain
 from .cubin import Cubin, name_key
 from .errors import ToolchainError
 from .explain import Explainer, Store, Wanted
-from .locks import fork_safe_lock
 from .store import Found
 from .store.bundle import Bundle
+from .store.disk import DiskStore
 from .store.location import host_folder
 from .variant import Variant
-
-if TYPE_CHECKING:
-    from .store.disk import DiskStore
-
-_opening = fork_safe_lock()
 
 
 class Stores:
@@ -37,8 +32,8 @@ class Stores:
         self.folder = host_folder(directory, settings.host_name())
         self.bundles = [Bundle(path) for path in bundles]
         self.memory: dict[str, Cubin] = {}  # by request key
-        self._max_size, self._nvrtc_major, self._read_only = max_size, nvrtc_major, read_only
-        self._disk: DiskStore | None = None
+        self.disk = DiskStore(self.folder, max_size, read_only=read_only)  # opens on first use
+        self._nvrtc_major = nvrtc_major
 
     def __str__(self) -> str:
         return ", ".join(bundle.path for bundle in self.bundles) or f"the cache {self.folder}"
@@ -53,16 +48,6 @@ class Stores:
             return self.toolchain
         except ToolchainError:
             return None
-
-    @property
-    def disk(self) -> "DiskStore":
-        if self._disk is None:
-            with _opening:
-                from .store.disk import DiskStore  # a process on bundles never loads SQLite
-
-                made = DiskStore(self.folder, self._max_size, read_only=self._read_only)
-                self._disk = self._disk or made
-        return self._disk
 
     def by_source(self, best: Variant, archs: Sequence[str], sources: Sources) -> Found | None:
         """Return the build of these very sources, for the first of `archs` that has one."""
@@ -98,17 +83,20 @@ class Stores:
 
     def _candidates(self, best: Variant, archs: Sequence[str], sources: Sources) -> Iterator[Found]:
         """Ask each tier in turn; the disk is opened only if no bundle has a usable target."""
-        requests = []
-        for arch in archs:
-            requests.append(request := nvrtc.request_key(best.for_arch(arch), sources))
+        requests = (nvrtc.request_key(best.for_arch(arch), sources) for arch in archs)
+        for_disk = []
+        for request in requests:
+            for_disk.append(request)
             if request in self.memory:
                 yield Found(self.memory[request])
-            for cubin in self._from_bundles(request):
-                yield Found(cubin)
-        for request in requests:
-            toolchain = self.installed_toolchain
-            if toolchain and (found := self.disk.get(nvrtc.build_key(request, toolchain))):
-                yield found
+            if not self.bundles:
+                break
+            yield from map(Found, self._from_bundles(request))
+        if toolchain := self.installed_toolchain:
+            for arch, request in zip(archs, chain(for_disk, requests), strict=True):
+                name = name_key(best.template.name, best.params, arch)
+                if found := self.disk.get(nvrtc.build_key(request, toolchain), name):
+                    yield found
 
     def _from_bundles(self, key: str) -> Iterator[Cubin]:
         for bundle in self.bundles:

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 from operator import index
 from typing import Any
 
@@ -74,7 +74,7 @@ def describe(name: str, params: Mapping[str, Value], arch: str) -> str:
     return f"{name}({', '.join(f'{key}={value}' for key, value in params.items())}) for {arch}"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Template:
     """A kernel's description. `entry`, `defines` and `constants` may hold `{NAME}` placeholders."""
 
@@ -87,7 +87,7 @@ class Template:
     include_dirs: tuple[str, ...]
     options: tuple[str, ...]
 
-    @cached_property
+    @property
     def parameters(self) -> set[str]:
         texts = (self.entry, *self.defines.values(), *self.constants.values())
         return set(PLACEHOLDER.findall(" ".join(texts)))
@@ -108,9 +108,10 @@ class Template:
             )
         values = canonical_params(params)
 
-        def fill(text: str) -> str:
-            return PLACEHOLDER.sub(lambda match: _to_cpp(values[match[1]]), text)
-
+        if not values:
+            return Variant(self, values, arch, self.entry, {**self.defines}, {**self.constants})
+        spelled = {name: _to_cpp(value) for name, value in values.items()}
+        fill = partial(PLACEHOLDER.sub, lambda match: spelled[match[1]])
         return Variant(
             self,
             values,
@@ -141,5 +142,5 @@ class Variant:
     @property
     def recipe(self) -> str:
         """The digest of all that decides the cubin, apart from the sources and the compiler."""
-        tables = (sorted(table.items()) for table in (self.params, self.defines, self.constants))
+        tables = [sorted(table.items()) for table in (self.params, self.defines, self.constants)]
         return digest(self.entry, *tables, self.template.options, self.arch)

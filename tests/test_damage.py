@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import sqlite3
+from contextlib import closing
 
 import pytest
 from deployment import PARAMS, SCALE, sample
@@ -133,6 +134,16 @@ def test_rows_that_change_places_are_misses(tmp_path):
     assert store.get(cubins[0].key).cubin == cubins[0]
     assert store.get(cubins[1].key) is None
     assert store.get_by_name(name_key("k", {"N": 2}, "sm_80")) is None
+
+
+def test_a_database_that_another_tool_left_in_wal_mode_still_stores(tmp_path):
+    first, second = sample(1), sample(2)
+    DiskStore(tmp_path, 2**30).put(first.key, first, 1.0)
+    with closing(sqlite3.connect(tmp_path / "cache.db")) as database:
+        assert database.execute("PRAGMA journal_mode = wal").fetchall() == [("wal",)]
+    store = DiskStore(tmp_path, 2**30)
+    store.put(second.key, second, 1.0)
+    assert [store.get(cubin.key).cubin for cubin in (first, second)] == [first, second]
 
 
 def test_a_row_cannot_name_a_file_to_delete(tmp_path, write):

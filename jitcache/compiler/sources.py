@@ -94,7 +94,7 @@ class Sources:
     def _follow(self, content: bytes, folder: str | None) -> list[tuple[str, str]]:
         """Return each header's spelling and digest, in the order of inclusion."""
         found = []
-        for bracket, spelling in _includes(content):
+        for bracket, spelling in _includes(content) if b"include" in content else ():
             nearby = (folder,) if folder and bracket == b'"' else ()
             found += self._include(os.fsdecode(spelling), (*nearby, *self.roots))
         return found

@@ -133,6 +133,7 @@ class Database:
         reader = self._connect()
         if self._writer is None:
             if reader:  # find a stuck lock here, since diskcache waits minutes for one
+                reader.execute("PRAGMA journal_mode = delete")  # in WAL mode, this reader is one
                 reader.execute("BEGIN EXCLUSIVE")
                 reader.execute("ROLLBACK")
             self._writer = open_cache(self.path.parent, timeout=PATIENCE, **_SETTINGS)

@@ -5,7 +5,8 @@ import struct
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +37,31 @@ def _seal(key: str, payload: bytes) -> bytes:
     return zlib.crc32(payload, zlib.crc32(key.encode())).to_bytes(_CRC_BYTES, "little") + payload
 
 
+def _unseal(key: str, record: bytes) -> bytes:
+    payload = record[_CRC_BYTES:]
+    if _seal(key, payload) != record:
+        raise ValueError("an entry fails its checksum")
+    return payload
+
+
+def _link(row: str, key: str) -> bytes:
+    return _seal(row, key.encode())
+
+
+def _parse(key: str, record: bytes | None) -> Found | None:
+    if record is None:
+        return None
+    payload = _unseal(key, record)
+    cubin = Cubin.from_bytes(payload[_SECONDS.size :], "disk")
+    return Found(cubin, key, *_SECONDS.unpack_from(payload))
+
+
+@cache
+def _query(keys: int) -> str:
+    row = "SELECT ?{0}, ifnull(CAST(value AS BLOB), x'') FROM Cache WHERE key = ?{0} AND raw = 1"
+    return " UNION ALL ".join(row.format(number + 1) for number in range(keys))
+
+
 class DiskStore:
     """Cubins by build key. With `read_only`, no file is created or changed."""
 
@@ -48,9 +74,15 @@ class DiskStore:
         self._failing = self._warned = False
         self._damaged_keys: set[str] = set()
 
-    def get(self, key: str) -> Found | None:
+    def get(self, key: str, name: str | None = None) -> Found | None:
+        """Return the build with this key. A hit becomes the latest under the name key `name`."""
+        row = _NAME + (name or "")
         try:
-            return self._load(key)
+            records = self._read(key, row)
+            found = _parse(key, records.get(key))
+            if found and name and not self._read_only and records.get(row) != _link(row, key):
+                self._write(key, {row: _link(row, key)})
+            return found
         except (Damaged, OSError) as error:
             self._recover(error)
         except ValueError as error:
@@ -61,21 +93,20 @@ class DiskStore:
 
     def get_by_name(self, name: str) -> Found | None:
         """Return the build that was last stored or hit under this name key."""
-        key = self._named(_NAME + name)
+        row, key = _NAME + name, ""
+        with self._tolerating_failure(), suppress(ValueError):  # a hit by source mends the row
+            key = _unseal(row, self._read(row).get(row, b"")).decode()
         return self.get(key) if key else None
 
     def put(self, key: str, cubin: Cubin, seconds: float) -> None:
         record = _seal(key, _SECONDS.pack(seconds) + cubin.to_bytes())
-        self._write(key, {key: record, **self._name_row(key, cubin)})
+        row = _NAME + name_key(cubin.name, cubin.params, cubin.arch)
+        self._write(key, {key: record, row: _link(row, key)})
         if self.size() > self.max_size:
             with self._tolerating_failure():
                 entries = self.entries()
                 doomed = self.beyond(entries, int(self.max_size * _AFTER_EVICTION))
                 self.remove(entry.key for entry in doomed if entry.key != key)
-
-    def remember_name(self, key: str, cubin: Cubin) -> None:
-        if self._named(_NAME + name_key(cubin.name, cubin.params, cubin.arch)) != key:
-            self._write(key, self._name_row(key, cubin))
 
     @contextmanager
     def building(self, key: str, patience: float) -> Iterator[None]:
@@ -139,7 +170,7 @@ class DiskStore:
         faults = {}
         for entry in self.entries():
             try:
-                self._load(entry.key)
+                _parse(entry.key, self._read(entry.key).get(entry.key))
             except ValueError as error:
                 faults[entry.key] = str(error)
         return faults
@@ -147,35 +178,11 @@ class DiskStore:
     def discard(self) -> None:
         self._database.discard()
 
-    def _load(self, key: str) -> Found | None:
-        payload = self._read(key)
-        if payload is None:
-            return None
-        cubin = Cubin.from_bytes(payload[_SECONDS.size :], "disk")
-        return Found(cubin, key, *_SECONDS.unpack_from(payload))
-
-    def _read(self, key: str) -> bytes | None:
+    def _read(self, *keys: str) -> dict[str, bytes]:
+        """Return the rows that exist, from one query: its locks are most of its cost."""
         if self._resting_until and time.monotonic() < self._resting_until:
-            return None
-        query = "SELECT CAST(value AS BLOB) FROM Cache WHERE key = ? AND raw = 1"
-        for (record,) in self._database.select(query, key):
-            if record and _seal(key, payload := record[_CRC_BYTES:]) == record:
-                return bytes(payload)
-            raise ValueError("an entry fails its checksum")
-        return None
-
-    def _named(self, row: str) -> str | None:
-        try:
-            return (self._read(row) or b"").decode()
-        except (Damaged, OSError) as error:
-            self._recover(error)
-        except ValueError:
-            pass  # the next hit by source writes the row again
-        return None
-
-    def _name_row(self, key: str, cubin: Cubin) -> dict[str, bytes]:
-        row = _NAME + name_key(cubin.name, cubin.params, cubin.arch)
-        return {row: _seal(row, key.encode())}
+            return {}
+        return dict(self._database.select(_query(len(keys)), *keys))
 
     def _write(self, tag: str, rows: dict[str, bytes]) -> None:
         for _ in range(2):  # the second time, into the database that replaces a damaged one
@@ -192,8 +199,8 @@ class DiskStore:
     def _confirm(self, keys: Iterable[str]) -> None:
         """Some damage lets a write succeed and still be lost; that must not go on for ever."""
         try:
-            for key in keys:
-                self._read(key)
+            for key, record in self._read(*keys).items():
+                _unseal(key, record)
         except ValueError:
             raise Damaged("it does not return what was stored") from None
 
