@@ -56,6 +56,22 @@ def test_32_processes_compile_once(spawn, scale_cu, command):
     assert (stats["compiles"], stats["hits"]["disk"]) == (1, 31)
 
 
+def test_many_processes_create_one_database(spawn):
+    script = """
+from pathlib import Path
+from jitcache.store.database import Database
+while folder := input():
+    with Database(Path(folder), read_only=False).transaction() as cache:
+        cache.set("key", b"value")
+    print("stored", flush=True)
+"""
+    ranks = [spawn("-c", script) for _ in range(12)]
+    for attempt in range(30):
+        for rank in ranks:
+            print(attempt, file=rank.stdin, flush=True)
+        assert [rank.stdout.readline() for rank in ranks] == ["stored\n"] * len(ranks)
+
+
 @pytest.mark.parametrize("sharing", ["a registry", "a cache", "a registry with no cache"])
 def test_32_threads_compile_once(sharing, scale_cu, new_registry, write):
     if sharing.endswith("no cache"):

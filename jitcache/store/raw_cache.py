@@ -19,5 +19,14 @@ class _RowsOnly(diskcache.Disk):  # type: ignore[misc]
         """Values are kept in their rows, so a row that names a file is damaged."""
 
 
+class _Patient(diskcache.Cache):  # type: ignore[misc]
+    def create_tag_index(self) -> None:
+        """While it opens, diskcache has no timeout, and this one statement is not retried."""
+        if self.timeout:
+            super().create_tag_index()
+
+
 def open_cache(folder: Path, **settings: object) -> Any:
-    return diskcache.Cache(folder, disk=_RowsOnly, **settings)
+    cache = _Patient(folder, disk=_RowsOnly, **settings)
+    cache.create_tag_index()
+    return cache
