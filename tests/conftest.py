@@ -125,5 +125,21 @@ def cli(python):
 
 
 @pytest.fixture
+def as_ampere(monkeypatch):
+    """Decode runs the code that sm_80 would: cp.async, less shared memory, no e4m3 instructions."""
+    from jitcache.ops.decode import call, config, plan
+
+    for name in ("ATTENTION", "APPEND"):
+        it = getattr(config, name)._template
+        kernel = jitcache.Kernel(
+            it.path, it.entry, constants=it.constants, defines={"JC_ARCH": 800}
+        )
+        monkeypatch.setattr(plan, name, kernel)
+    call._plans._forget()
+    yield
+    call._plans._forget()
+
+
+@pytest.fixture
 def scale_cu(write):
     return write("scale.cu", (ROOT / "examples/scale.cu").read_text())

@@ -1,45 +1,52 @@
-"""Builds decode inputs in every layout, with NaN wherever no token is, and judges the output."""
+"""Builds decode inputs in every layout, with NaN or rubbish wherever no valid input is."""
 
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
 
 import torch
 
 E4M3 = torch.float8_e4m3fn
 LAYOUTS = ["NHD", "HND", "NHD in one", "HND in one", "pool", "linear", "linear NHD pair"]
+AWKWARD = [1, 0, 2, 15, 17, 63, 64, 65, 0, 127, 129, 300, 1000, 5000]
+NOWHERE = 2**30
+
+
+@dataclass
+class Request:
+    length: int
+    sees: torch.Tensor  # [drafts, drafts]; a plain request has one draft
+    depths: torch.Tensor  # [drafts]
+    tokens: torch.Tensor = None  # that it may read
+    pages: torch.Tensor = None  # [2, tokens]: where their K and V are
+    offsets: torch.Tensor = None  # [tokens], in those pages
+
+    @property
+    def first_new(self):
+        return self.length - len(self.depths)
 
 
 @dataclass
 class Case:
-    q: torch.Tensor
-    keys: list  # [length, kv_heads, head_dim] for each request, as stored
-    values: list
     arguments: dict
+    requests: list
+    store: torch.Tensor  # the cache seen as [2, pages, page, kv_heads, head_dim]
+    shape: tuple  # of the output
+
+    @property
+    def q(self):
+        return self.arguments["q"]
+
+    def cached(self, request, half):
+        """K (0) or V (1) of the request's tokens, as stored."""
+        bits = self.store.view(torch.uint8)[half, request.pages[half], request.offsets]
+        return bits.view(self.store.dtype)
 
     def truncated(self, lengths):
-        keys, values = (
-            [tokens[:length] for tokens, length in zip(half, lengths, strict=True)]
-            for half in (self.keys, self.values)
-        )
-        return Case(self.q, keys, values, self.arguments)
-
-    def reference(self, dtype):
-        """Plain PyTorch attention in `dtype`."""
-        scale = self.arguments.get("scale", self.q.shape[2] ** -0.5)
-        k_scale, v_scale = (float(self.arguments.get(name, 1)) for name in ("k_scale", "v_scale"))
-        rows = []
-        for q, k, v in zip(self.q.to(dtype), self.keys, self.values, strict=True):
-            k, v = (k.double() * k_scale).to(dtype), (v.double() * v_scale).to(dtype)
-            logits = torch.einsum("hgd,lhd->hgl", q.unflatten(0, (k.shape[1], -1)), k) * scale
-            rows.append(torch.einsum("hgl,lhd->hgd", logits.softmax(-1), v).flatten(0, 1))
-        return torch.stack(rows)
-
-    def check(self, out):
-        """Each request may err by twice what PyTorch does, plus a unit in the last place."""
-        exact = self.reference(torch.float64)
-        errors = [(x.double() - exact).abs().amax((1, 2)) for x in (out, self.reference(out.dtype))]
-        info = torch.finfo(out.dtype)
-        unit = exact.abs().amax((1, 2)).clamp(min=info.tiny).log2().floor().exp2() * info.eps
-        assert (errors[0] <= 2 * errors[1] + unit).all(), errors
+        requests = [
+            replace(r, length=n, tokens=r.tokens[:n], pages=r.pages[:, :n], offsets=r.offsets[:n])
+            for r, n in zip(self.requests, lengths, strict=True)
+        ]
+        return replace(self, requests=requests)
 
 
 def make_case(
@@ -51,50 +58,154 @@ def make_case(
     layout="NHD",
     page=16,
     device="cuda",
+    *,
+    step=False,
+    drafts=None,
+    beams=1,
     **arguments,
 ):
-    generator = torch.Generator(device).manual_seed(0)
+    """`drafts` is (max_q, "causal" or "ragged causal" or "tree" or "any"). `bias` and `sinks` may
+    be True, for random ones. All other keywords go to the operator as they are."""
+    torch.manual_seed(0)
+    lengths = [length for length in lengths for _ in range(beams)]
+    requests, speculation = _speculate(lengths, *drafts or (1, None))
+    arguments |= speculation
+    arguments["seq_lens"] = torch.tensor([request.length for request in requests]).int()
+    if beams > 1:
+        arguments["indirection"] = _indirection(requests, beams)
+    if kv_dtype is torch.int8:
+        arguments = {"k_scale": 1 / 40, "v_scale": 1 / 32, **arguments}
+    if arguments.get("sinks") is True:
+        arguments["sinks"] = 4 * torch.randn(heads[0])
 
-    def random(*shape):
-        return torch.randn(shape, generator=generator, device=device)
+    tokens = sum(len(request.depths) for request in requests)
+    width = heads[0] + 2 * heads[1] * step
+    q = torch.full((tokens + 3 * ("q_lens" in arguments), width, head_dim), torch.nan, dtype=dtype)
+    q[:tokens] = torch.randn(tokens, width, head_dim)
+    q[:, : heads[0]] *= 2
+    arguments |= {"qkv": q.flatten(1)} if step else {"q": q}
+    if arguments.get("bias") is True:
+        arguments["bias"] = torch.randn(width * head_dim).to(dtype) / 2
 
-    kv_dtype = kv_dtype or dtype
-    q = (2 * random(len(lengths), heads[0], head_dim)).to(dtype)
-    tokens = random(2, sum(lengths), heads[1], head_dim).to(kv_dtype)
-    keys, values = (list(half.split(lengths)) for half in tokens)
+    table, pages, page = _place(requests, layout, page, beams, arguments)
+    for name, value in arguments.items():
+        arguments[name] = value.to(device) if isinstance(value, torch.Tensor) else value
+    for request in requests:
+        for name in ("sees", "depths", "tokens", "pages", "offsets"):
+            setattr(request, name, getattr(request, name).to(device))
+    store = _fill(requests, (2, pages, page, heads[1], head_dim), kv_dtype or dtype, step, device)
+    store, cache = _lay_out(store, table.to(device), layout, beams)
+    return Case(arguments | cache, requests, store, (len(q), heads[0], head_dim))
 
+
+def random_tree(count, rng):
+    """Return who sees whom, and each one's depth."""
+    sees = torch.eye(count, dtype=torch.bool)
+    for child in range(1, count):
+        sees[child] |= sees[rng.randrange(max(0, child - 4), child)]
+    return sees, sees.sum(1) - 1
+
+
+def pack_mask(sees):
+    """[..., n, n] booleans as [..., n, ceil(n / 32)] words."""
+    bits = torch.nn.functional.pad(sees.long(), (0, -sees.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    return (bits << torch.arange(32)).sum(-1).int()
+
+
+def _speculate(lengths, max_q, kind):
+    rng, requests = random.Random(0), []
+    ragged = kind not in (None, "causal")
+    mask = torch.rand(len(lengths), max_q, max_q) < 0.5
+    offsets = torch.full((len(lengths), max_q), -NOWHERE)
+    for i, length in enumerate(lengths):
+        count = min(length, rng.choice([max_q, rng.randint(0, max_q)])) if ragged else max_q
+        sees, depths = torch.ones(count, count).tril().bool(), torch.arange(count)
+        if kind == "tree":
+            sees, depths = random_tree(count, rng)
+        elif kind == "any":
+            sees = torch.rand(count, count) < 0.5
+        mask[i, :count, :count], offsets[i, :count] = sees, depths
+        requests.append(Request(length and max(length, count), sees, depths))
+
+    arguments = {}
+    if ragged:
+        arguments["q_lens"] = torch.tensor([len(request.depths) for request in requests]).int()
+    if kind in ("tree", "any"):
+        arguments["mask"] = pack_mask(mask)
+    elif kind:
+        arguments["max_q"] = max_q
+    if kind == "tree":
+        arguments["position_offsets"] = offsets.int()
+    return requests, arguments
+
+
+def _indirection(requests, beams):
+    longest = max(request.length for request in requests)
+    holders = torch.full((len(requests), longest + 5), NOWHERE)
+    for i, request in enumerate(requests):
+        holders[i, : request.length] = torch.randint(beams, (request.length,))
+        holders[i, : request.length // 2] = 0
+        holders[i, max(request.length - 1, 0)] = i % beams
+    return holders.int().unflatten(0, (-1, beams))
+
+
+def _place(requests, layout, page, beams, arguments):
+    """Give each token that is read a place. Returns the table, the pages and their size."""
     linear = layout.startswith("linear")
-    page = max(lengths) + 3 if linear else page
-    lens = torch.tensor(lengths, dtype=torch.int32, device=device)
-    used = torch.arange(-(-max(lengths) // page) + 1, device=device) * page < lens[:, None]
-    pages = len(lengths) if linear else int(used.sum()) + 2
-    table = torch.full((2, *used.shape), 2**30, device=device)  # unused entries point nowhere
+    size, sinks = arguments.get("cyclic_window", NOWHERE), arguments.get("sink_tokens", 0)
+    bubble = 0 if linear else -sinks % page
+    capacity = max(r.length for r in requests) + 3 if size == NOWHERE else size + bubble
+    page = capacity if linear else page
+    used = torch.zeros(len(requests), -(-capacity // page), dtype=torch.bool)
+
+    places = []
+    for i, request in enumerate(requests):
+        t = torch.arange(request.length)
+        t = t[(t < sinks) | (t >= request.length - size + sinks)]
+        request.tokens = t = t[t > request.first_new - arguments.get("window", NOWHERE)]
+        slots = torch.where(t < sinks, t, sinks + bubble + (t - sinks) % (size - sinks))
+        rows = torch.full_like(t, i)
+        if beams > 1:
+            rows = i - i % beams + arguments["indirection"].flatten(0, 1)[i, t].long()
+        used[rows, slots // page] = True
+        places.append((rows, slots))
+
+    pages = len(requests) if linear else int(used.sum()) + 2
+    table = torch.full((2, *used.shape), NOWHERE)
     if linear:
-        table[:, :, 0] = torch.arange(pages, device=device)
+        table[:, :, 0] = torch.arange(pages)
     else:
-        order = torch.randperm(pages, generator=generator, device=device)[2:]
+        order = torch.randperm(pages)[2:]
         table[0][used], table[1][used] = order, order.flip(0) if layout == "pool" else order
+    for request, (rows, slots) in zip(requests, places, strict=True):
+        request.pages, request.offsets = table[:, rows, slots // page], slots % page
+    return table.int(), pages, page
 
-    store = torch.full((2, pages, page, heads[1], head_dim), torch.nan, device=device)
-    request = torch.repeat_interleave(lens.long())
-    position = torch.arange(len(request), device=device) - (lens.cumsum(0) - lens)[request]
-    for half in range(2):
-        store[half, table[half, request, position // page], position % page] = tokens[half].float()
-    store = store.to(kv_dtype)
-    if "NHD" not in layout:
-        store = store.transpose(2, 3).contiguous()
 
-    table = table.int()
-    arguments.update(q=q, seq_lens=lens, kv_cache=tuple(store))
+def _fill(requests, shape, dtype, without_new, device):
+    valid = torch.zeros(shape[:3], dtype=torch.bool, device=device)
+    halves = torch.arange(2, device=device)[:, None]
+    for request in requests:
+        there = request.tokens < (request.first_new if without_new else request.length)
+        valid[halves, request.pages, request.offsets] = there
+    values, rubbish = torch.randn(shape, device=device), torch.nan
+    if dtype is torch.int8:
+        values, rubbish = (40 * values).round().clamp(-128, 127), 127
+    return values.where(valid[..., None, None], rubbish).to(dtype)
+
+
+def _lay_out(store, table, layout, beams):
+    """Returns the store in the layout's memory order, and the arguments that pass it."""
+    order = [0, 1, 2, 3, 4] if "NHD" in layout else [0, 1, 3, 2, 4]
+    if layout == "linear" or layout.endswith("in one"):
+        order[:2] = 1, 0
+    memory = store.permute(order).contiguous()
+    arguments = {"kv_cache": memory if order[0] else tuple(memory)}
     if layout == "pool":
-        table = torch.stack([table[0], table[1] + pages], dim=1)[:, None]
-        arguments.update(kv_cache=store.flatten(0, 1), page_table=table)
-    elif layout == "linear":
-        arguments.update(kv_cache=store.transpose(0, 1).contiguous())
-    elif linear:
-        arguments.update(layout="NHD")
-    else:
-        arguments.update(layout=layout[:3], page_table=table[0])
-        if layout.endswith("in one"):
-            arguments.update(kv_cache=store.transpose(0, 1).contiguous())
-    return Case(q, keys, values, arguments)
+        table = torch.stack([table[0], table[1] + store.shape[1]], dim=1).unflatten(0, (-1, beams))
+        arguments = {"kv_cache": memory.flatten(0, 1), "page_table": table}
+    elif layout == "linear NHD pair":
+        arguments["layout"] = "NHD"
+    elif layout != "linear":
+        arguments |= {"layout": layout[:3], "page_table": table[0]}
+    return memory.permute(order), arguments

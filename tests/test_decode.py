@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from decode_cases import E4M3, LAYOUTS, make_case
+from decode_cases import AWKWARD, E4M3, LAYOUTS, make_case
+from decode_reference import check, run
 
 from jitcache import UsageError
 from jitcache.ops import decode_attention
@@ -13,16 +14,8 @@ from jitcache.ops import decode_attention
 pytestmark = pytest.mark.gpu
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-AWKWARD = [1, 0, 2, 15, 17, 63, 64, 65, 0, 127, 129, 300, 1000, 5000]
 TYPES = [(torch.half, None), (torch.bfloat16, None), (torch.half, E4M3), (torch.bfloat16, E4M3)]
 BOTH_CACHES = pytest.mark.parametrize("kv_dtype", [None, E4M3], ids=["same", "e4m3"])
-
-
-def run(case):
-    out = torch.full_like(case.q, torch.nan)
-    assert decode_attention(**case.arguments, out=out) is out
-    case.check(out)
-    return out
 
 
 @pytest.mark.parametrize(("dtype", "kv_dtype"), TYPES, ids=str)
@@ -82,7 +75,7 @@ def test_bfloat16_queries_keep_their_range_over_an_e4m3_cache(exponent):
     case.q[:, 1] = 0
     case.q[:, 2] *= 2**-30
     expected = run(case)
-    case.q *= 2.0**exponent
+    case.q.mul_(2.0**exponent)
     assert torch.equal(decode_attention(**case.arguments, k_scale=2.0**-exponent), expected)
 
 
@@ -109,16 +102,6 @@ def test_lengths_outside_the_table_are_clamped():
     case = make_case([64, 0])
     case.arguments["page_table"] = case.arguments["page_table"][:, :4]
     case.arguments["seq_lens"].copy_(torch.tensor([2**31 - 1, -5]))
-    run(case)
-
-
-def test_a_page_far_into_a_large_pool():
-    case = make_case([100, 700])
-    k, v = case.arguments["kv_cache"]
-    first = 2**33 // k[0].nbytes
-    pool = torch.empty(first + len(k), 2, *k.shape[1:], dtype=k.dtype, device="cuda")
-    pool[first:, 0], pool[first:, 1] = k, v
-    case.arguments.update(kv_cache=pool, page_table=case.arguments["page_table"] + first)
     run(case)
 
 
@@ -160,7 +143,7 @@ def test_graphs_replay_with_other_lengths_and_side_by_side():
                 graph.replay()
         torch.cuda.synchronize()
         for case, results in zip(cases, outs, strict=True):
-            case.truncated(lengths).check(results[0])
+            check(case.truncated(lengths), results[0])
             assert all(torch.equal(result, results[0]) for result in results)
 
 

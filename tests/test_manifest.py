@@ -65,9 +65,9 @@ def test_numbers_as_architectures_and_lists_in_exclude(write):
 
 def test_operators_are_left_out_of_targets_that_they_lack(write):
     op = OP + 'matrix = { dtype = "bf16", head_dim = 64, group_size = 1 }'
-    inputs = gather([write("k.toml", manifest([32], ["sm_80", "sm_90a"], op))])
+    inputs = gather([write("k.toml", manifest([32], ["sm_75", "sm_90a"], op))])
     assert [it.arch for it in inputs.variants if it.template.name != "scale"] == ["sm_90a"]
-    assert [it.arch for it in inputs.skipped] == ["sm_80"] and len(inputs.variants) == 3
+    assert [it.arch for it in inputs.skipped] == ["sm_75"] and len(inputs.variants) == 3
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_shapes(config, tp, shape, write):
     [
         (LLAMA, Serving(tp=[3]), "--tp 3 does not divide its 32 heads"),
         (LLAMA, Serving(page_sizes=[24]), "power of two from 8, not 24"),
-        (LLAMA, Serving(kv_dtypes=["int8"]), "cache's dtype"),
+        (LLAMA, Serving(kv_dtypes=["e5m2"]), "cache's dtype"),
         (LLAMA | {"torch_dtype": "float32"}, Serving(), "--dtype float16"),
         (LLAMA | {"kv_lora_rank": 512}, Serving(), "latent attention"),
         (LLAMA | {"num_key_value_heads": 5}, Serving(), "not a multiple"),
@@ -61,13 +61,44 @@ def test_bad_models(config, serving, message, write):
         model_variants(write("config.json", json.dumps(config)), serving)
 
 
+@pytest.mark.parametrize(
+    ("change", "serving", "expected"),
+    [
+        ({"sliding_window": 4096, "use_sliding_window": False}, Serving(), {"8 With<>"}),
+        (
+            {"sliding_window": 4096, "attn_logit_softcapping": 50.0},
+            Serving(),
+            {"8 With<SoftCap>", "8 With<Window, SoftCap>"},
+        ),
+        (
+            {"model_type": "gpt_oss"},
+            Serving(context_parallel=True),
+            {"8 With<Sinks>", "8 With<Stats>", "helix_merge"},
+        ),
+        (
+            {},
+            Serving(max_q=4),
+            {"8 With<>", "8 With<Drafts>", "16 With<Drafts>", "prepare_tree_mask"},
+        ),
+    ],
+)
+def test_features(change, serving, expected, write):
+    variants = model_variants(write("config.json", json.dumps(LLAMA | change)), serving)
+    names = {
+        "{rows} {features}".format(**it.params) if "rows" in it.params else it.template.name
+        for it in variants
+    }
+    assert names == {"append_kv", *expected}
+
+
 def test_prebuild_gives_the_variants_that_a_call_chooses(command, write):
     write("llama/config.json", json.dumps(LLAMA))
     options = ["--tp", 2, "--kv-dtype", "auto", "--kv-dtype", "FP8", "--page-size", 16]
     command("prebuild", "--model", "llama", *options, "--bundle", "k.bundle")
     built = [(cubin.params, cubin.arch) for cubin in Bundle("k.bundle") if "decode" in cubin.name]
     for kv_dtype in ("bfloat16", "e4m3"):
-        assert (vars(choose_config("bfloat16", kv_dtype, 128, 4)), "sm_90a") in built
+        problem = {"dtype": "bfloat16", "kv_dtype": kv_dtype, "head_dim": 128, "group_size": 4}
+        assert (vars(choose_config(problem)), "sm_90a") in built
     command("prebuild", "--model", "llama", *options, "--bundle", "k.bundle", "--check")
-    assert "built for sm_90a" in command("prebuild", "--model", "llama", "--arch", 80, expect=2)
+    assert "need sm_80" in command("prebuild", "--model", "llama", "--arch", 75, expect=2)
     assert "go with --model" in command("prebuild", "k.toml", "--tp", 2, expect=2)

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..arch import parse_arch
 from ..errors import Error, UsageError
 from ..explain import Wanted
-from ..ops.catalog import ARCHS
+from ..ops.rules import OLDEST_ARCH, runs_on
 from ..ops.sources import KERNELS_SRC
 from ..variant import Variant
 from .manifest import load_variants
@@ -52,10 +52,12 @@ def gather(
 
     operators = f"{KERNELS_SRC.resolve()}/"
     for variant in _distinct(variants):
-        lacking = variant.arch not in ARCHS and (variant.template.path or "").startswith(operators)
+        lacking = not runs_on(variant.arch) and (variant.template.path or "").startswith(operators)
         (inputs.skipped if lacking else inputs.variants).append(variant)
     if not inputs.variants and not inputs.faults:
-        why = f"the operators are built for {ARCHS[0]}" if inputs.skipped else "all is excluded"
+        why = (
+            f"the operators need sm_{OLDEST_ARCH} or later" if inputs.skipped else "all is excluded"
+        )
         raise UsageError(f"there is nothing to build: {why}")
     return inputs
 

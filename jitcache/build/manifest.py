@@ -15,6 +15,7 @@ from ..arch import parse_arch
 from ..errors import UsageError, did_you_mean
 from ..kernel import Kernel
 from ..ops.catalog import OPERATORS
+from ..ops.rules import require_known
 from ..variant import Variant, canonical_params
 from .reading import Location, invalid, read_text
 
@@ -78,13 +79,12 @@ class _OpTable(_Matrix):
     name: str
 
     def expand(self, folder: Path) -> Iterator[tuple[Kernel, Params]]:
-        if self.name not in OPERATORS:
-            hint = did_you_mean(self.name, OPERATORS) or f"; choose from {', '.join(OPERATORS)}"
-            raise UsageError(f"there is no operator {self.name!r}{hint}")
+        require_known([self.name], OPERATORS, "operator")
         operator = OPERATORS[self.name]
-        for name in sorted(self.matrix.keys() - set(operator.fields)):
-            if hint := did_you_mean(name, operator.fields):
-                raise UsageError(f"{self.name} has no field {name}{hint}")
+        require_known(self.matrix, operator.fields, f"{self.name} field")
+        for name in operator.required:
+            if name not in self.matrix:
+                raise UsageError(f"{self.name} needs the field {name}")
         for row in self.rows():
             yield from operator.variants(row)
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveInt, ValidationError
 
 from ..errors import UsageError
-from ..ops.catalog import ARCHS, OPERATORS
+from ..ops.catalog import DEFAULT_ARCH, OPERATORS
 from ..ops.model import Model
+from ..ops.rules import require_page_size
 from ..variant import Variant
 from .reading import invalid, read_text
 
@@ -40,6 +41,9 @@ class _Config(BaseModel):
     multi_query: bool = False
     new_decoder_architecture: bool = False  # Falcon's, under which multi_query means nothing
     kv_lora_rank: int | None = None
+    sliding_window: int | None = _named("sliding_window", "sliding_window_size")
+    use_sliding_window: bool = True
+    attn_logit_softcapping: float | None = None
 
     def all_kv_heads(self) -> int:
         one = self.multi_query and not self.new_decoder_architecture
@@ -60,6 +64,8 @@ class Serving(NamedTuple):
     dtypes: Sequence[str] = ()
     kv_dtypes: Sequence[str] = ()
     page_sizes: Sequence[int] = ()
+    max_q: int | None = None
+    context_parallel: bool = False
 
 
 def model_variants(path: Path, serving: Serving, archs: Sequence[str] = ()) -> list[Variant]:
@@ -71,8 +77,9 @@ def model_variants(path: Path, serving: Serving, archs: Sequence[str] = ()) -> l
             kernel._template.variant(arch, params)
             for model in _models(config, serving)
             for operator in OPERATORS.values()
-            for kernel, params in operator.variants(operator.for_model(model))
-            for arch in archs or ARCHS[:1]
+            for row in operator.for_model(model)
+            for kernel, params in operator.variants(row)
+            for arch in archs or [DEFAULT_ARCH]
         ]
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
@@ -86,13 +93,23 @@ def _models(config: _Config, serving: Serving) -> Iterator[Model]:
             f"its dtype is {config.activations or 'not given'}: "
             "say what it is served in, with --dtype float16 or --dtype bfloat16"
         )
+    for page_size in serving.page_sizes:  # it is passed at run time, and so chooses nothing
+        require_page_size(page_size)
     dtypes = serving.dtypes or [str(config.activations)]
-    page_sizes: Sequence[int | None] = [*serving.page_sizes] or [None]
-    for tp, dtype, kv_dtype, page_size in itertools.product(
-        serving.tp or [1], dtypes, serving.kv_dtypes or ["auto"], page_sizes
+    for tp, dtype, kv_dtype in itertools.product(
+        serving.tp or [1], dtypes, serving.kv_dtypes or ["auto"]
     ):
-        heads, kv_heads = _shard(config.heads, config.all_kv_heads(), tp)
-        yield Model(dtype.lower(), kv_dtype.lower(), heads, kv_heads, config.head_size(), page_size)
+        yield Model(
+            dtype.lower(),
+            kv_dtype.lower(),
+            *_shard(config.heads, config.all_kv_heads(), tp),
+            config.head_size(),
+            window=bool(config.sliding_window) and config.use_sliding_window,
+            softcap=bool(config.attn_logit_softcapping),
+            sinks=config.family == "gpt_oss",
+            max_q=serving.max_q,
+            context_parallel=serving.context_parallel,
+        )
 
 
 def _shard(heads: int, kv_heads: int, tp: int) -> tuple[int, int]:

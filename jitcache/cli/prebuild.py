@@ -39,19 +39,33 @@ def prebuild(
     model: Annotated[list[Path] | None, _for_model("A Hugging Face config.json")] = None,
     tp: Annotated[list[int] | None, _for_model("GPUs that the heads are split over", min=1)] = None,
     dtype: Annotated[list[str] | None, _for_model("Activations, if not the config's")] = None,
-    kv_dtype: Annotated[list[str] | None, _for_model("The KV cache: auto or fp8")] = None,
+    kv_dtype: Annotated[list[str] | None, _for_model("The KV cache: auto, fp8 or int8")] = None,
     page_size: Annotated[list[int] | None, _for_model("Tokens in a page")] = None,
+    max_q: Annotated[
+        int | None,
+        typer.Option(help="The most drafts for a request.", rich_help_panel="Models", min=1),
+    ] = None,
+    context_parallel: Annotated[
+        bool,
+        typer.Option(
+            "--context-parallel", help="GPUs share each history.", rich_help_panel="Models"
+        ),
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Compile the variants of manifests, records and models, and bundle them. Needs no GPU."""
     from ..build.inputs import gather  # with pydantic, which other commands do without
     from ..build.model import Serving
 
-    serving = Serving(tp or (), dtype or (), kv_dtype or (), page_size or ())
+    serving = Serving(
+        tp or (), dtype or (), kv_dtype or (), page_size or (), max_q, context_parallel
+    )
     if not files and not model:
         raise UsageError("name a manifest or a record, or pass --model")
     if any(serving) and not model:
-        raise UsageError("--tp, --dtype, --kv-dtype and --page-size go with --model")
+        raise UsageError(
+            "--tp, --dtype, --kv-dtype, --page-size, --max-q and --context-parallel go with --model"
+        )
     if bundle and not check:
         _check_target(bundle, [*(files or ()), *(model or ())])
     inputs = gather(files or (), arch or (), source_root, model or (), serving)

@@ -4,15 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .decode.call import decode_attention
+    from .decode.call import decode_attention, generation_step
+    from .decode.dispatch import should_use, supports
+    from .helix.call import helix_merge
+    from .rope import Rope
+    from .tree_mask.call import prepare_tree_mask
 
-__all__ = ["decode_attention"]
+__all__ = [
+    "Rope",
+    "decode_attention",
+    "generation_step",
+    "helix_merge",
+    "prepare_tree_mask",
+    "should_use",
+    "supports",
+]
 
-_CALLS = {"decode_attention": ".decode.call"}
+_MODULES = {
+    "Rope": ".rope",
+    "decode_attention": ".decode.call",
+    "generation_step": ".decode.call",
+    "helix_merge": ".helix.call",
+    "prepare_tree_mask": ".tree_mask.call",
+    "should_use": ".decode.dispatch",
+    "supports": ".decode.dispatch",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _CALLS:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(_CALLS[name], __name__), name)
+    globals()[name] = getattr(import_module(_MODULES[name], __name__), name)
     return globals()[name]

@@ -8,9 +8,11 @@ import torch
 
 from ..errors import UsageError
 from ..runtime.tensormap import TensorMap
-from .tensors import Spec
+from .rules import require_page_size
+from .tensors import Spec, require_aligned
 
-_KV_CACHE = struct.Struct("<128s128sQqqiii92x")
+_HALF = struct.Struct("<Q4q")
+_KV_CACHE = struct.Struct(f"<128s 128s Qqq ii {_HALF.size}s {_HALF.size}s 16x")
 _MAX_TOKENS = 2**30
 
 
@@ -35,33 +37,39 @@ class CacheLayout:
     def page_tokens(self) -> int:
         return self.k.shape[2]
 
+    @property
+    def capacity(self) -> int:
+        """The slots that a request can have."""
+        return min(self.page_tokens * (self.table.shape[-1] if self.table else 1), _MAX_TOKENS)
+
     def pack(
-        self, k_address: int, v_address: int, table_address: int, box: tuple[int, int]
+        self, k_address: int, v_address: int, table_address: int, box: tuple[int, int] | None
     ) -> bytes:
-        """Return the kernels' `KvCache`, for copies of at most `box` tokens and channels."""
-        tokens, channels = box
-        capacity, table_stride, v_table_offset = self.page_tokens, 0, 0
+        """Return the kernels' `KvCache`. TMA copies at most `box` tokens and channels, if used."""
+        halves = [(self.k, k_address), (self.v, v_address + self.v_offset)]
+        tokens, channels = box or (0, 0)
+        table_stride, v_table_offset = 0, 0
         if self.table:
             tokens = min(tokens, self.page_tokens)
-            capacity *= self.table.shape[-1]
             table_stride = self.table.strides[0]
-            v_table_offset = self.table.strides[2] if len(self.table.shape) == 4 else 0
+            if len(self.table.shape) == 4:
+                table_stride = self.table.stride_across_first_two()
+                v_table_offset = self.table.strides[2]
+        rows = [_pack_half(*half) for half in halves]
+        maps = [_encode(*half, tokens, channels) if box else b"" for half in halves]
+        page_shift = self.page_tokens.bit_length() - 1
         return _KV_CACHE.pack(
-            _encode(self.k, k_address, tokens, channels),
-            _encode(self.v, v_address + self.v_offset, tokens, channels),
-            table_address,
-            table_stride,
-            v_table_offset,
-            min(capacity, _MAX_TOKENS),
-            self.page_tokens.bit_length() - 1,
-            tokens,
+            *maps, table_address, table_stride, v_table_offset, page_shift, tokens, *rows
         )
+
+
+def _pack_half(spec: Spec, address: int) -> bytes:
+    strides = (stride * spec.dtype.itemsize for stride in spec.strides[:3])
+    return _HALF.pack(require_aligned(spec.name, address), *strides, spec.shape[0])
 
 
 @lru_cache(maxsize=1024)
 def _encode(spec: Spec, address: int, tokens: int, channels: int) -> bytes:
-    if address % 16:
-        raise UsageError(f"{spec.name} must be aligned to 16 bytes")
     box = (1, 1, tokens, channels)
     return bytes(TensorMap(address, box, dtype=spec.dtype, shape=spec.shape, strides=spec.strides))
 
@@ -111,16 +119,16 @@ def cache_layout(
 
 
 def _check_table(table: Spec, requests: int, page_tokens: int, layout: str) -> None:
+    rows = table.shape[:-1]
+    two_entries = rows[2:] == (2,) and rows[0] * rows[1] == requests
     table.require(
-        table.dtype is torch.int32 and table.shape[:-1] in ((requests,), (requests, 1, 2)),
-        f"be int32 [{requests}, max_pages] or [{requests}, 1, 2, max_pages]",
+        table.dtype is torch.int32 and (two_entries or rows == (requests,)),
+        f"be int32 [{requests}, max_pages], or [prompts, beams, 2, max_pages] of as many beams",
     )
     table.require_dense_rows()
-    if page_tokens < 8 or page_tokens.bit_count() != 1:
-        raise UsageError(
-            "kv_cache's page size must be a power of two from 8, "
-            f"and as {layout} it is {page_tokens}"
-        )
+    if two_entries:
+        table.stride_across_first_two()
+    require_page_size(page_tokens, f"kv_cache's page size as {layout}")
 
 
 def _select(spec: Spec, axes: tuple[int, ...]) -> Spec:

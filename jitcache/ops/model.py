@@ -1,9 +1,10 @@
-"""A model as one GPU serves it, and the variants of each operator that it needs."""
+"""A model as one GPU serves it, and the manifest rows that it needs of each operator."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import UsageError
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -13,16 +14,31 @@ class Model:
     heads: int  # on this GPU
     kv_heads: int
     head_dim: int
-    page_size: int | None
+    window: bool  # in some layers at least
+    softcap: bool
+    sinks: bool
+    max_q: int | None  # drafts for each request, where it speculates
+    context_parallel: bool
 
 
-def decode_fields(model: Model) -> dict[str, Any]:
-    """The page size is passed at run time, so it is checked here and chooses nothing."""
-    if model.page_size is not None and (model.page_size < 8 or model.page_size.bit_count() != 1):
-        raise UsageError(f"the page size must be a power of two from 8, not {model.page_size}")
-    return {
+def decode_rows(model: Model) -> Iterator[Row]:
+    row = {
         "dtype": model.dtype,
         "kv_dtype": model.kv_dtype,
         "head_dim": model.head_dim,
         "group_size": model.heads // model.kv_heads,
+        "softcap": model.softcap,
+        "max_q": model.max_q,
     }
+    for window in sorted({False, model.window}):
+        yield row | {"window": window, "sinks": model.sinks}
+        if model.context_parallel:  # the merge adds the sinks
+            yield row | {"window": window, "stats": True}
+
+
+def helix_rows(model: Model) -> list[Row]:
+    return [{"dtype": model.dtype}] if model.context_parallel else []
+
+
+def tree_mask_rows(model: Model) -> list[Row]:
+    return [{}] if model.max_q else []

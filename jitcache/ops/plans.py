@@ -14,6 +14,8 @@ from .tensors import Spec
 
 Plan = TypeVar("Plan")
 
+_MOST_OPTIONS = 256
+
 _absent: list[torch.Tensor] = []
 
 
@@ -27,32 +29,38 @@ class PlanCache(Generic[Plan]):
     """Calls `make(options, *specs)` once for each set of shapes, strides, dtypes and devices.
 
     A model's layers mostly repeat the call before. torch.compile's own guards recognise that at a
-    third of the cost of reading the tensors' attributes.
+    third of the cost of reading the tensors' attributes. A call may pass fewer tensors than there
+    are names, if its options say so.
     """
 
     def __init__(self, make: Callable[..., Plan], *names: str) -> None:
         @lru_cache(maxsize=1024)
         def plan(registry: Registry, options: Hashable, *facts: Any) -> Plan:
-            named = zip(names, facts, strict=True)
+            named = zip(names, facts, strict=False)
             return make(options, *(it and Spec(name, tuple(it[0]), *it[1:]) for name, it in named))
 
         self._plan, self._names = plan, names
-        self._latest: tuple[Any, ...] = (None,) * 4
+        self._latest: dict[Hashable, tuple[Registry, Callable[..., bool], Plan]] = {}
         forget_on_start(self)
 
     def _forget(self) -> None:
         self._plan.cache_clear()
-        self._latest = (None,) * 4
+        self._latest.clear()
 
     def get(self, options: Hashable, tensors: tuple[torch.Tensor, ...]) -> Plan:
-        plan: Plan
-        registry, same_options, same_tensors, plan = self._latest
-        if registry is default_registry() and options == same_options and same_tensors(*tensors):
-            return plan
+        try:
+            registry, same_tensors, plan = self._latest[options]
+            if registry is default_registry() and same_tensors(*tensors):
+                return plan
+        except KeyError:
+            if len(self._latest) >= _MOST_OPTIONS:
+                self._latest.clear()
+        except TypeError as error:
+            raise UsageError(f"an option has the wrong type ({error}): {options}") from None
         registry = default_registry()
         plan = self._plan(registry, options, *map(_facts, self._names, tensors))
         guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._latest = (registry, options, guards.check, plan)
+        self._latest[options] = (registry, guards.check, plan)
         return plan
 
 

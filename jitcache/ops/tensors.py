@@ -1,14 +1,18 @@
 """What the operators check of their tensors."""
 
+import math
 import numbers
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import UsageError
+from ..kernel import Kernel
+from ..runtime.function import Function
+from .rules import OLDEST_ARCH, runs_on
 
 _FLOAT32_MAX = 3.4e38
 _SCALE = struct.Struct("<Qf4x")
@@ -28,38 +32,80 @@ class Spec(NamedTuple):
 
     def require(self, holds: bool, rule: str) -> None:
         if not holds:
-            dtype = str(self.dtype).removeprefix("torch.")
             raise UsageError(
-                f"{self.name} must {rule}; it is {dtype}{list(self.shape)} "
+                f"{self.name} must {rule}; it is {_describe(self.dtype, self.shape)} "
                 f"with strides {list(self.strides)}"
             )
+
+    def require_shape(self, dtype: torch.dtype, *shape: int) -> None:
+        self.require((self.dtype, self.shape) == (dtype, shape), f"be {_describe(dtype, shape)}")
+
+    def require_dense(self, dtype: torch.dtype, *shape: int) -> None:
+        self.require_shape(dtype, *shape)
+        axes = zip(shape, self.strides, _dense_strides(shape), strict=True)
+        self.require(0 in shape or all(n == 1 or a == b for n, a, b in axes), "be contiguous")
 
     def require_dense_rows(self) -> None:
         self.require(
             self.strides[-1] == 1 or self.shape[-1] <= 1, "have a contiguous last dimension"
         )
 
-    def require_aligned_rows(self) -> None:
+    def require_aligned_rows(self, alignment: int = 16) -> None:
         self.require_dense_rows()
         outer = zip(self.shape[:-1], self.strides, strict=False)
-        aligned = all(stride * self.dtype.itemsize % 16 == 0 for size, stride in outer if size > 1)
-        self.require(aligned, "have strides that are multiples of 16 bytes")
+        steps = (stride * self.dtype.itemsize for size, stride in outer if size > 1)
+        aligned = all(step % alignment == 0 for step in steps)
+        self.require(aligned, f"have strides that are multiples of {alignment} bytes")
 
     def require_no_overlap(self) -> None:
         reach = 1
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
-            self.require(size <= 1 or stride >= reach, "not overlap itself")
+            self.require(size == 1 or stride >= reach or 0 in self.shape, "not overlap itself")
             reach += stride * max(size - 1, 0)
 
+    def stride_across_first_two(self) -> int:
+        """Return the stride of the first two dimensions taken as one."""
+        (outer, inner), (outer_stride, inner_stride) = self.shape[:2], self.strides[:2]
+        even = 1 in (outer, inner) or outer_stride == inner * inner_stride
+        self.require(even, "step evenly across its first two dimensions")
+        return outer_stride if inner == 1 else inner_stride
 
-def require_one_gpu(first: Spec, *others: Spec) -> None:
-    for spec in (first, *others):
+
+def dense(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: int) -> Spec:
+    return Spec(name, shape, _dense_strides(shape), dtype, device)
+
+
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _describe(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
+    return f"{str(dtype).removeprefix('torch.')} {list(shape)}"
+
+
+def require_aligned(name: str, address: int, alignment: int = 16) -> int:
+    if address % alignment:
+        raise UsageError(f"{name} must be aligned to {alignment} bytes")
+    return address
+
+
+def require_one_gpu(first: Spec, *others: Spec | None) -> None:
+    for spec in filter(None, (first, *others)):
         if spec.device < 0:
             raise UsageError(f"{spec.name} must be on a GPU")
         if spec.device != first.device:
             raise UsageError(
                 f"{spec.name} is on cuda:{spec.device}, and {first.name} on cuda:{first.device}"
             )
+
+
+def specialize(kernel: Kernel, device: int, params: Mapping[str, Any]) -> Function:
+    """Return an operator's variant for `device`, which need not be the current one."""
+    gpu = torch.cuda.get_device_properties(device)
+    if not runs_on(f"sm_{gpu.major}{gpu.minor}"):
+        raise UsageError(f"{kernel.name} needs sm_{OLDEST_ARCH} or later, not the {gpu.name}")
+    with torch.cuda.device(device):
+        return kernel.specialize(**params)
 
 
 def pack_scales(names: tuple[str, ...], device: int, *scales: float | torch.Tensor) -> bytes:

@@ -3,6 +3,11 @@
 
 #define INLINE __device__ __forceinline__
 
+// Define it lower to run an older GPU's code on a newer one.
+#ifndef JC_ARCH
+#define JC_ARCH __CUDA_ARCH__
+#endif
+
 namespace jc {
 
 using u8 = unsigned char;
@@ -10,6 +15,12 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
+
+constexpr bool has_e4m3_instructions = JC_ARCH >= 890;
+constexpr bool has_tma = JC_ARCH >= 900;
+
+// What a block may have on every GPU that runs this target's cubins.
+constexpr int block_shared_bytes = (JC_ARCH == 900 || JC_ARCH / 100 == 10 ? 227 : 99) * 1024;
 
 constexpr int warp_size = 32;
 constexpr u32 whole_warp = 0xffffffff;
@@ -21,6 +32,10 @@ template <bool Condition, class Then, class Else> struct Choose { using type = T
 template <class Then, class Else> struct Choose<false, Then, Else> { using type = Else; };
 
 INLINE constexpr int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+
+INLINE constexpr int clamp(int x, int least, int most) {
+  return x < least ? least : x > most ? most : x;
+}
 
 INLINE int lane_id() { return threadIdx.x % warp_size; }
 

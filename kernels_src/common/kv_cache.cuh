@@ -5,25 +5,36 @@
 
 namespace jc {
 
-// Every layout is [pages, heads, tokens, channels] with some strides, which the maps hold.
+// Every layout is [pages, heads, tokens, channels] with some strides.
 // A linear cache has no table: each request is one page.
 struct KvCache {
-  TensorMap k, v;
+  TensorMap k_map, v_map;  // filled in only for a kernel that uses TMA
   const int* table;
   i64 table_stride;    // from one request's entries to the next's
   i64 v_table_offset;  // from its K entries to its V entries
-  int capacity;        // tokens that a request has room for
   int page_shift;      // log2 of the tokens in a page
   int box_tokens;      // tokens in one copy; a power of two, at most a page
+
+  struct Half {
+    u8* address;
+    i64 page_stride, head_stride, token_stride;  // in bytes
+    i64 pages;
+
+    // Null for a page that is not in the pool, which TMA too reads as zeros.
+    INLINE u8* row(int page, int head, int token) const {
+      if (page < 0 || page >= pages) return nullptr;
+      return address + page * page_stride + head * head_stride + token * token_stride;
+    }
+  } k, v;
 
   struct Place {
     int k_page, v_page, token;
   };
 
-  INLINE Place locate(int request, int token) const {
-    if (!table) return {request, request, token};
-    const int* entry = table + request * table_stride + (token >> page_shift);
-    return {entry[0], entry[v_table_offset], token & (1 << page_shift) - 1};
+  INLINE Place locate(int request, int slot) const {
+    if (!table) return {request, request, slot};
+    const int* entry = table + request * table_stride + (slot >> page_shift);
+    return {entry[0], entry[v_table_offset], slot & (1 << page_shift) - 1};
   }
 };
 

@@ -6,13 +6,17 @@
 // The headers that define these come with the parameters that use them.
 struct __half;
 struct __nv_bfloat16;
+struct __nv_fp8_e4m3;
 
 namespace jc {
 
 using f16 = __half;
 using bf16 = __nv_bfloat16;
+using e4m3 = __nv_fp8_e4m3;
+using i8 = signed char;
 
 constexpr float log2_e = 1.4426950408889634f;
+constexpr float ln_2 = 0.6931471805599453f;
 constexpr float lowest_float = -3.402823466e38f;
 
 INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
@@ -22,27 +26,81 @@ INLINE float fast_exp2(float x) {
   return x;
 }
 
+// Within 2e-7 everywhere. The tanh instruction keeps only 11 bits.
+INLINE float fast_tanh(float x) { return 1 - __fdividef(2, fast_exp2(2 * log2_e * x) + 1); }
+
+// Two values of T, the first in the low bits.
 template <class T>
-INLINE u32 pack(float low, float high) {
-  u32 pair;
-  if constexpr (same_type<T, f16>)
+using Pair = typename Choose<sizeof(T) == 1, u16, u32>::type;
+
+// Rounds to the nearest, ties to even. The 8-bit types saturate.
+template <class T>
+INLINE Pair<T> pack(float low, float high) {
+  Pair<T> pair;
+  if constexpr (same_type<T, f16>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else
+  } else if constexpr (same_type<T, bf16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else if constexpr (same_type<T, i8>) {
+    const auto byte = [](float x) { return clamp(__float2int_rn(x), -128, 127) & 0xff; };
+    pair = byte(low) | byte(high) << 8;
+  } else if constexpr (has_e4m3_instructions) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    pair = T(low).__x | T(high).__x << 8;
+  }
   return pair;
 }
 
-INLINE float2 unpack_bf16(u32 pair) {
-  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+template <class T>
+INLINE float2 unpack(u32 pair) {
+  float2 both{__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  if constexpr (same_type<T, f16>)
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        "  cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(both.x), "=f"(both.y)
+        : "r"(pair));
+  return both;
 }
 
-// Four e4m3 values as two f16 pairs, exactly.
-INLINE uint2 widen_e4m3(u32 four) {
+template <class T>
+INLINE void store_four(T* destination, float4 values) {
+  struct alignas(4 * sizeof(T)) Four {
+    Pair<T> low, high;
+  };
+  *reinterpret_cast<Four*>(destination) = {pack<T>(values.x, values.y), pack<T>(values.z, values.w)};
+}
+
+// Four 8-bit values as two f16 pairs, exactly: bytes 0 and 1, then 2 and 3. With `Crossed`, bytes
+// 0 and 2, then 1 and 3.
+template <class T, bool Crossed>
+INLINE uint2 widen(u32 four) {
+  // Each of two bytes goes to the low half of an f16, whose high half is `high`.
+  const auto spread = [](u32 bytes, u32 high, int pair) {
+    return __byte_perm(bytes, high, Crossed ? 0x4240 + 0x101 * pair : 0x4140 + 0x202 * pair);
+  };
   uint2 pairs;
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
-      "  cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-      : "=r"(pairs.x), "=r"(pairs.y)
-      : "r"(four));
+  if constexpr (same_type<T, i8>) {
+    const auto convert = [&](int pair) {
+      u32 x = spread(four ^ 0x80808080, 0x64, pair);  // the f16 1024 + 128 + x
+      asm("sub.f16x2 %0, %0, %1;" : "+r"(x) : "r"(0x64806480));
+      return x;
+    };
+    pairs = {convert(0), convert(1)};
+  } else if constexpr (has_e4m3_instructions) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        "  cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(Crossed ? __byte_perm(four, 0, 0x3120) : four));
+  } else {
+    const auto convert = [&](int pair) {
+      u32 x = spread(four, 0, pair);
+      x = (x + (x & 0x00800080)) << 7;  // the sign moves up once more: the f16 x / 256
+      asm("mul.f16x2 %0, %0, %1;" : "+r"(x) : "r"(0x5c005c00));
+      return x;
+    };
+    pairs = {convert(0), convert(1)};
+  }
   return pairs;
 }
 

@@ -35,6 +35,14 @@ struct alignas(8) Softmax {
 
   // What turns a weighted sum into a mean; 0 where there was nothing to attend to.
   INLINE float normaliser() const { return sum == 0 ? 0 : __fdividef(1, sum); }
+
+  // The same beside an attention sink: one more logit, in natural units, that has no value.
+  INLINE float normaliser(float sink) const {
+    return sum == 0 ? 0 : __fdividef(1, sum + fast_exp2(sink * log2_e - max));
+  }
+
+  // The maximum in natural units, and the sum.
+  INLINE float2 statistics() const { return {sum == 0 ? minus_infinity() : max * ln_2, sum}; }
 };
 
 }  // namespace jc

@@ -22,6 +22,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Arrives once all that this thread began with `copy_async` has landed.
+  INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Returns once the phase of this parity is complete.
   INLINE void wait(u32 parity) {
 #ifdef BARRIER_TIMEOUT_CYCLES
@@ -37,18 +42,21 @@ class Barrier {
  private:
   INLINE bool try_wait(u32 parity) {
     u32 done;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-        : "=r"(done)
-        : "r"(address()), "r"(parity)
-        : "memory");
+#define POLL(how)                                                                \
+  asm volatile("{ .reg .pred p; mbarrier." how ".parity.shared.b64 p, [%1], %2;" \
+               "  selp.b32 %0, 1, 0, p; }"                                       \
+               : "=r"(done)                                                      \
+               : "r"(address()), "r"(parity)                                     \
+               : "memory")
+    if constexpr (has_tma) POLL("try_wait"); else POLL("test_wait");
+#undef POLL
     return done;
   }
 
   u64 state;
 };
 
-// The barriers of a ring of buffers that one producer fills and several warps drain.
+// The barriers of a ring of buffers that producers fill and several warps drain.
 template <int Stages>
 struct Pipeline {
   Barrier full[Stages], empty[Stages];
@@ -64,19 +72,17 @@ struct Pipeline {
   };
 
   // One thread calls this, and then the block synchronises.
-  INLINE void init(int consumer_warps) {
+  INLINE void init(int producers, int consumer_warps) {
     for (int stage = 0; stage < Stages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(producers);
       empty[stage].init(consumer_warps);
     }
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    if constexpr (has_tma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
-  // The producer warp waits for a free buffer, and gets the barrier that its copies complete on.
-  INLINE Barrier& acquire(Cursor at, int bytes) {
+  // A producer waits for a free buffer, and gets the barrier that its copies complete on.
+  INLINE Barrier& acquire(Cursor at) {
     empty[at.stage].wait(at.lap ^ 1);
-    if (lane_id() == 0) full[at.stage].arrive_expecting(bytes);
-    __syncwarp();
     return full[at.stage];
   }
 
@@ -118,7 +124,13 @@ INLINE bool arrive_last(u32* counter, int expected) {
 }
 
 // Programmatic dependent launch. Both do nothing in an ordinary launch.
-INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+// They follow the real target, whatever JC_ARCH says, since the launch does.
+INLINE void wait_for_previous_kernel() {
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+INLINE void let_next_kernel_start() {
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 }  // namespace jc

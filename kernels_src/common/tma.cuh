@@ -1,4 +1,4 @@
-// Tile copies by the tensor memory accelerator, and the shared-memory layout that they leave.
+// Asynchronous copies, by the tensor memory accelerator or by threads, and the layout of their tiles.
 #pragma once
 
 #include "sync.cuh"
@@ -27,6 +27,15 @@ INLINE u64 evict_first() {
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
 }
+
+// Starts a copy of 16 bytes, or of zeros if `source` is null.
+INLINE void copy_async(u32 destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(source ? 16 : 0)
+               : "memory");
+}
+
+INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Rows x Columns of T. A swizzle spans at most 128 bytes, so the columns are cut into slabs of that
 // width, each of which holds every row. The copy fills the last slab's spare columns with zeros.

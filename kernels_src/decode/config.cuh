@@ -1,44 +1,81 @@
-// What a decode variant fixes at compile time, what a launch passes, and what a block shares.
+// What a decode variant fixes at compile time, and what a block shares.
 #pragma once
 
 #include "../common/kv_cache.cuh"
 #include "../common/softmax.cuh"
+#include "params.cuh"
+
+// A variant's features are a list such as With<Window, Sinks>.
+struct Window;
+struct SoftCap;
+struct Sinks;
+struct Stats;
+struct Cyclic;
+struct PositionShift;
+struct Drafts;
+struct Beams;
+
+template <class... Features>
+struct With {
+  template <class Feature>
+  static constexpr bool has = (jc::same_type<Feature, Features> || ...);
+};
 
 namespace jc::decode {
 
-template <class Activation_, class Cached_, int HeadDim, int Heads, int TileTokens, int Stages>
+template <class Activation_, class Cached_, class Output_, int HeadDim, int Rows, class Features>
 struct Config {
+  static constexpr bool window = Features::template has<Window>;
+  static constexpr bool softcap = Features::template has<SoftCap>;
+  static constexpr bool sinks = Features::template has<Sinks>;
+  static constexpr bool stats = Features::template has<Stats>;
+  static constexpr bool cyclic = Features::template has<Cyclic>;
+  static constexpr bool position_shift = Features::template has<PositionShift>;
+  static constexpr bool drafts = Features::template has<Drafts>;
+  static constexpr bool beams = Features::template has<Beams>;
+
   using Activation = Activation_;
   using Cached = Cached_;
+  using Output = Output_;
+  using Arguments = typename Choose<position_shift, RotaryParams, Params>::type;
   static constexpr bool narrow_cache = sizeof(Cached) == 1;
 
-  // What the tensor cores multiply. e4m3 widens to f16 in one instruction, and to bf16 in none.
+  // What the tensor cores multiply. 8-bit values widen to f16 faster than to bf16.
   using Operand = typename Choose<narrow_cache, f16, Activation>::type;
 
+  // One fragment load spans 32 bytes of a token, so an 8-bit token may end in 16 zeros.
   static constexpr int head_dim = HeadDim;
-  static constexpr int heads = Heads;  // query heads that one block serves
-  static constexpr int tile_tokens = TileTokens;
-  static constexpr int stages = Stages;
+  static constexpr int token_bytes = head_dim * sizeof(Cached);
+  static constexpr int spans = ceil_div(token_bytes, 32);
+  static constexpr int fragments = spans * (narrow_cache ? 2 : 1);  // of 16 channels
 
-  // Each consumer warp has 8 heads. The warps of the same heads are a team, and divide the tokens.
-  static constexpr int consumer_warps = 4;
-  static constexpr int consumer_threads = consumer_warps * warp_size;
-  static constexpr int threads = consumer_threads + warp_size;
-  static constexpr int team_size = consumer_warps / (heads / 8);
-  static constexpr int warp_tokens = tile_tokens / team_size;
-
-  // One fragment load spans 32 bytes of a row, so an 8-bit row may end in 16 zeros.
-  static constexpr int spans = ceil_div(head_dim * sizeof(Cached), 32);
-  static constexpr int fragments_per_span = narrow_cache ? 2 : 1;
-  static constexpr int fragments = spans * fragments_per_span;  // of 16 channels
-
+  static constexpr bool roomy = block_shared_bytes > 200 * 1024;
+  static constexpr int tile_tokens = token_bytes <= 128 ? 128 : token_bytes <= 256 || roomy ? 64 : 32;
   using Tile = SwizzledTile<Cached, tile_tokens, head_dim>;
 
-  static_assert(heads == 8 || heads == 16 || heads == 32);
-  static_assert(head_dim % 16 == 0 && warp_tokens % 16 == 0);
+  // Enough in flight to saturate memory. More is slower: it leaves the next kernel no room to start.
+  static constexpr int ring_bytes = (roomy ? 96 : 64) * 1024;
+  static constexpr int stages = clamp(ring_bytes / (2 * sizeof(Tile)), 2, 6);
+
+  // A row is one query head of one new token. A consumer warp has one or two octets of rows, as
+  // its registers allow. The warps of the same rows are a team, and divide a tile's tokens.
+  static constexpr int rows = Rows;
+  static constexpr int octets = rows > 8 && head_dim <= 128 && !position_shift ? 2 : 1;
+  static constexpr int teams = rows / (8 * octets);
+  static constexpr int team_size = clamp(4 / teams, 1, tile_tokens / 16);
+  static constexpr int warp_tokens = tile_tokens / team_size;
+  static constexpr int consumer_warps = teams * team_size;
+  static constexpr int consumer_threads = consumer_warps * warp_size;
+
+  // Beams are gathered token by token, which is too fine for TMA.
+  static constexpr bool tma = has_tma && !beams;
+  static constexpr int producer_warps = tma ? 1 : 4;
+  static constexpr int threads = consumer_threads + producer_warps * warp_size;
+
+  static_assert(head_dim % 16 == 0 && (teams == 1 || teams == 2 || teams == 4));
 };
 
-// One head's attention over some of its tokens, not yet normalised. The padding also spreads a
+// One row's attention over some of its tokens, not yet normalised. The padding also spreads a
 // warp's stores over the banks.
 template <class C>
 struct alignas(16) Partial {
@@ -49,44 +86,13 @@ struct alignas(16) Partial {
 // A block's share of the tiles can cut a request at each of its two ends.
 template <class C>
 struct BlockScratch {
-  Partial<C> continuing[C::heads], opening[C::heads];
+  Partial<C> continuing[C::rows], opening[C::rows];
 };
 
-// jitcache/ops/decode/call.py and plan.py pack this.
-struct Params {
-  const u16* q;
-  u16* out;
-  const int* seq_lens;
-  void* scratch;  // a BlockScratch for each block
-  u32* counters;  // one for each block, zero between launches
-  Scale scale, k_scale, v_scale;
-  int requests;
-  int group_size;       // query heads for each KV head
-  int blocks_per_head;  // above 1 only where a group has more heads than a block serves
-
-  struct Strides {
-    i64 request, head;
-  } q_strides, out_strides;
-
-  INLINE const u16* q_row(int request, int head) const {
-    return q + request * q_strides.request + head * q_strides.head;
-  }
-
-  INLINE u16* out_row(int request, int head) const {
-    return out + request * out_strides.request + head * out_strides.head;
-  }
-};
-
-// The heads of this block's column of the grid.
-struct Heads {
-  int kv, first, count;
-
-  INLINE Heads(const Params& params, int most) {
-    kv = blockIdx.x / params.blocks_per_head;
-    const int skipped = blockIdx.x % params.blocks_per_head * most;
-    first = kv * params.group_size + skipped;
-    count = min(most, params.group_size - skipped);
-  }
+// How one channel of K turns with its position.
+struct alignas(8) Spin {
+  u32 turns;  // a fraction of 2^32, so that a product with the position drops the whole turns
+  float magnitude;
 };
 
 template <class C>
@@ -94,10 +100,14 @@ struct Shared {
   struct Stage {
     typename C::Tile k, v;
   } stages[C::stages];
-  Partial<C> partials[C::team_size][C::heads];
+  Partial<C> partials[C::team_size][C::rows];
+  Spin spins[C::position_shift ? C::fragments * 16 : 1];
   Pipeline<C::stages> pipeline;
 
   using Cursor = typename Pipeline<C::stages>::Cursor;
 };
+
+template <class C>
+using ConsumerBarrier = WarpGroupBarrier<1, C::consumer_threads>;
 
 }  // namespace jc::decode

@@ -1,7 +1,7 @@
-// Decode attention: one query token for each request, over a KV cache of any layout.
+// Decode attention: the new tokens of each request, over a KV cache of any layout.
 //
-// A block is four consumer warps and a producer warp, joined by a ring of TMA-filled tiles.
-// docs/decode.md derives the design.
+// A block is consumer warps and producer warps, joined by a ring of K and V tiles.
+// docs/decode-design.md derives the design.
 #include "attend.cuh"
 #include "load.cuh"
 #include "merge.cuh"
@@ -9,49 +9,68 @@
 namespace jc::decode {
 
 template <class C>
-INLINE void consume(const Params& params, Heads heads, Schedule<C>& schedule, Shared<C>& shared,
-                    int warp) {
-  const int first_head = warp / C::team_size * 8, member = warp % C::team_size;
-  const int head = first_head + fragment_row(), first_row = member * C::warp_tokens;
-  const float scale = params.scale.get() * params.k_scale.get(), v_scale = params.v_scale.get();
+INLINE void consume(const typename C::Arguments& params, Column<C> column, Schedule<C>& schedule,
+                    Shared<C>& shared, int warp) {
+  const int first_row = warp / C::team_size * 8 * C::octets;
+  const int member = warp % C::team_size, first_slot = member * C::warp_tokens;
+  const float scale = params.scale.get() * params.k_scale.get();
+  const float out_scale = params.v_scale.get() * params.out_scale.get();
 
   for (typename Shared<C>::Cursor cursor; !schedule.done();) {
-    const Segment segment = schedule.next();
-    const u16* query = params.q_row(segment.request, heads.first + head);
-    WarpAttention<C> attention(head < heads.count ? query : nullptr, scale);
+    const Segment<C> segment = schedule.next();
+    const Rows<C> rows(params, column, segment.request);
+    if constexpr (C::position_shift) prepare_spins(params, segment.request, shared);
+    WarpAttention<C> attention(params, segment.request, rows, first_row, scale, shared.spins);
+    segment.for_each_run([&](Run<C> run) {
 #pragma unroll 1
-    for (int tile = segment.begin; tile < segment.end; tile += C::tile_tokens, cursor.advance()) {
-      const auto& [k, v] = shared.stages[cursor.stage];
-      shared.pipeline.wait(cursor);
-      attention.attend(k, v, first_row, segment.end - tile - first_row);
-      shared.pipeline.release(cursor);
-    }
-    attention.store(&shared.partials[member][first_head]);
+      for (int tile = run.first_tile(); tile < run.end; tile += C::tile_tokens, cursor.advance()) {
+        const auto& [k, v] = shared.stages[cursor.stage];
+        shared.pipeline.wait(cursor);
+        attention.attend(k, v, first_slot, run.from(tile + first_slot));
+        shared.pipeline.release(cursor);
+      }
+    });
+    attention.store(&shared.partials[member][first_row]);
     ConsumerBarrier<C>::sync();
-    finish_segment(params, heads, segment, v_scale, shared);
+    finish_segment(params, rows, segment, out_scale, shared);
   }
 }
 
 template <class C>
+INLINE void produce(const KvCache& cache, const Params& params, Column<C> column,
+                    Schedule<C>& schedule, Shared<C>& shared) {
+  for (Producer<C> producer(cache, params, column.kv_head, shared); !schedule.done();) {
+    const Segment<C> segment = schedule.next();
+    segment.for_each_run([&](Run<C> run) { producer.load(segment.request, run); });
+  }
+  if constexpr (!C::tma) wait_for_copies();
+}
+
+template <class C>
 __global__ void __launch_bounds__(C::threads, 1)
-attention(const __grid_constant__ KvCache cache, const __grid_constant__ Params params) {
+attention(const __grid_constant__ KvCache cache,
+          const __grid_constant__ typename C::Arguments params) {
+  static_assert(sizeof(Shared<C>) <= block_shared_bytes);
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
   const int warp = warp_id();
-  const Heads heads(params, C::heads);
+  const Column<C> column(params);
 
-  if (threadIdx.x == 0) shared.pipeline.init(C::consumer_warps);
-  if (threadIdx.x == C::consumer_threads) cache.k.prefetch(), cache.v.prefetch();
+  if (threadIdx.x == 0)
+    shared.pipeline.init(C::tma ? 1 : C::producer_warps * warp_size, C::consumer_warps);
+  if constexpr (C::tma)
+    if (threadIdx.x == C::consumer_threads) cache.k_map.prefetch(), cache.v_map.prefetch();
   __syncthreads();
-  wait_for_previous_kernel();
+
+  // `append` lets this kernel start only when all before it is done, and itself writes only Q and
+  // the new tokens. So the rest is read at once, after a fence that empties this SM's L1 cache.
+  if (params.after_append) __threadfence(); else wait_for_previous_kernel();
   let_next_kernel_start();
 
-  Schedule<C> schedule(params, cache.capacity);
-  if (warp < C::consumer_warps)
-    consume(params, heads, schedule, shared, warp);
-  else
-    for (typename Shared<C>::Cursor cursor; !schedule.done();)
-      load_segment(cache, heads.kv, schedule.next(), shared, cursor);
+  Schedule<C> schedule(params, column);
+  if (warp >= C::consumer_warps) return produce(cache, params, column, schedule, shared);
+  if (params.after_append) wait_for_previous_kernel();
+  consume(params, column, schedule, shared, warp);
 }
 
 }  // namespace jc::decode

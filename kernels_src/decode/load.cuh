@@ -1,43 +1,108 @@
-// The producer warp: follows the page table and keeps the ring of K and V tiles full.
+// The producer warps: they follow the page table and keep the ring of K and V tiles full.
+//
+// The table is not read for slots outside a run, since its entries there may be anything.
 #pragma once
 
 #include "schedule.cuh"
 
 namespace jc::decode {
 
-// Each lane looks up one box, so that one wait for the table serves 32 copies. A box that lies
-// wholly past the request's end is not copied, since its table entry may be anything.
 template <class C>
-INLINE void load_segment(const KvCache& cache, int kv_head, Segment segment, Shared<C>& shared,
-                         typename Shared<C>::Cursor& cursor) {
+class Producer {
   using Tile = typename C::Tile;
-  const int box_bytes = 2 * cache.box_tokens * Tile::slabs * Tile::slab_bytes;
-  const int batch_tokens = warp_size * cache.box_tokens;
-  const u64 policy = evict_first();
 
-  for (int batch = segment.begin; batch < segment.end; batch += batch_tokens) {
-    const int token = batch + lane_id() * cache.box_tokens;
-    const bool wanted = token < segment.end;
-    const auto place = wanted ? cache.locate(segment.request, token) : KvCache::Place{};
+ public:
+  INLINE Producer(const KvCache& cache, const Params& params, int kv_head, Shared<C>& shared)
+      : cache(cache), params(params), kv_head(kv_head), shared(shared) {}
 
-    for (int tile = batch; tile < min(segment.end, batch + batch_tokens); tile += C::tile_tokens) {
-      const int row = token - tile;
-      const bool mine = wanted && 0 <= row && row < C::tile_tokens;
-      const int bytes = __popc(__ballot_sync(whole_warp, mine)) * box_bytes;
-      Barrier& full = shared.pipeline.acquire(cursor, bytes);
-      if (mine) {
-        const auto copy = [&](const TensorMap& map, const Tile& into, int page) {
+  INLINE void load(Request request, Run<C> run) {
+    if constexpr (C::tma) load_boxes(request, run); else load_tokens(request, run);
+  }
+
+ private:
+  // Each lane looks up one box, so that one wait for the table serves 32 copies.
+  INLINE void load_boxes(Request request, Run<C> run) {
+    const int box_bytes = 2 * cache.box_tokens * Tile::slabs * Tile::slab_bytes;
+    const int batch_tokens = warp_size * cache.box_tokens;
+    const u64 policy = evict_first();
+
+    for (int batch = run.first_tile(); batch < run.end; batch += batch_tokens) {
+      const int slot = batch + lane_id() * cache.box_tokens;
+      const bool wanted = run.meets(slot, cache.box_tokens);
+      const auto place = wanted ? cache.locate(request.index, slot) : KvCache::Place{};
+
+      for (int tile = batch; tile < min(run.end, batch + batch_tokens); tile += C::tile_tokens) {
+        const int row = slot - tile;
+        const bool mine = wanted && 0 <= row && row < C::tile_tokens;
+        const int bytes = __popc(__ballot_sync(whole_warp, mine)) * box_bytes;
+        Barrier& full = acquire(request, run.from(tile));
+        if (lane_id() == 0) full.arrive_expecting(bytes);
+        __syncwarp();
+        if (mine) {
+          const auto copy = [&](const TensorMap& map, const Tile& into, int page) {
 #pragma unroll
-          for (int slab = 0; slab < Tile::slabs; ++slab)
-            map.load(into.box_address(row, slab), full, policy, slab * Tile::slab_columns,
-                     place.token, kv_head, page);
-        };
-        copy(cache.k, shared.stages[cursor.stage].k, place.k_page);
-        copy(cache.v, shared.stages[cursor.stage].v, place.v_page);
+            for (int slab = 0; slab < Tile::slabs; ++slab)
+              map.load(into.box_address(row, slab), full, policy, slab * Tile::slab_columns,
+                       place.token, kv_head, page);
+          };
+          copy(cache.k_map, shared.stages[cursor.stage].k, place.k_page);
+          copy(cache.v_map, shared.stages[cursor.stage].v, place.v_page);
+        }
+        cursor.advance();
       }
-      cursor.advance();
     }
   }
-}
+
+  // Each lane looks up one token, and then the warp copies them 16 bytes a lane.
+  INLINE void load_tokens(Request request, Run<C> run) {
+    constexpr int warp_tokens = C::tile_tokens / C::producer_warps, pieces = 2 * C::spans;
+    const int first_row = (warp_id() - C::consumer_warps) * warp_tokens;
+
+    for (int tile = run.first_tile(); tile < run.end; tile += C::tile_tokens, cursor.advance()) {
+      const int slot = tile + first_row + lane_id();
+      const u8 *k = nullptr, *v = nullptr;
+      if (lane_id() < warp_tokens && run.holds(slot)) {
+        const auto place = cache.locate(holder(request, slot), slot);
+        k = cache.k.row(place.k_page, kv_head, place.token);
+        v = cache.v.row(place.v_page, kv_head, place.token);
+      }
+
+      Barrier& full = acquire(request, run.from(tile));
+#pragma unroll 4
+      for (int first = 0; first < warp_tokens * pieces; first += warp_size) {
+        const u32 token = u32(first + lane_id()) / pieces, byte = u32(first + lane_id()) % pieces * 16;
+        const auto copy = [&](const u8* mine, const Tile& into) {
+          const auto* row = reinterpret_cast<const u8*>(__shfl_sync(whole_warp, u64(mine), token));
+          if (token < warp_tokens)
+            copy_async(into.address(first_row + token, byte),
+                       row && byte < C::token_bytes ? row + byte : nullptr);
+        };
+        copy(k, shared.stages[cursor.stage].k);
+        copy(v, shared.stages[cursor.stage].v);
+      }
+      full.arrive_after_copies();
+    }
+  }
+
+  // The beam whose cache has this token. A beam always has its own new one.
+  INLINE int holder(Request request, int token) const {
+    if (!C::beams || token >= request.first_new()) return request.index;
+    const int beam = params.indirection[request.index * params.indirection_stride + token];
+    return request.index - request.index % params.beams + clamp(beam, 0, params.beams - 1);
+  }
+
+  // Old tokens are read while `append` still runs. A tile with new ones must wait for it.
+  INLINE Barrier& acquire(Request request, Run<C> tile) {
+    if (params.after_append && tile.token_offset + C::tile_tokens > request.first_new())
+      wait_for_previous_kernel();
+    return shared.pipeline.acquire(cursor);
+  }
+
+  const KvCache& cache;
+  const Params& params;
+  const int kv_head;
+  Shared<C>& shared;
+  typename Shared<C>::Cursor cursor;
+};
 
 }  // namespace jc::decode

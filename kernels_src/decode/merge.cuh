@@ -6,101 +6,122 @@
 
 namespace jc::decode {
 
-// Four channels of a Partial.
-struct Quad {
-  float4 values;
+// One thread's channels of a Partial, in quads. With many rows it takes more, so that the block
+// does not wait for memory many times over.
+template <class C>
+struct Slice {
+  static constexpr int quads = C::rows == 8 ? 1 : 4;
+  static constexpr u32 per_row = C::head_dim / (4 * quads);
+
+  float4 values[quads];
   Softmax softmax;
 
-  static INLINE Quad empty() { return {{0, 0, 0, 0}, Softmax::empty()}; }
+  static INLINE int channel(int slice, int quad) { return 4 * (quad * per_row + slice); }
 
-  template <class C>
-  static INLINE Quad load(const Partial<C>& partial, int channel) {
-    return {*reinterpret_cast<const float4*>(&partial.values[channel]), partial.softmax};
+  static INLINE Slice empty() { return {{}, Softmax::empty()}; }
+
+  static INLINE Slice load(const Partial<C>& partial, int slice) {
+    Slice loaded{{}, partial.softmax};
+#pragma unroll
+    for (int q = 0; q < quads; ++q)
+      loaded.values[q] = *reinterpret_cast<const float4*>(&partial.values[channel(slice, q)]);
+    return loaded;
   }
 
-  template <class C>
-  INLINE void store(Partial<C>& partial, int channel) const {
-    *reinterpret_cast<float4*>(&partial.values[channel]) = values;
-    if (channel == 0) partial.softmax = softmax;
+  INLINE void store(Partial<C>& partial, int slice) const {
+#pragma unroll
+    for (int q = 0; q < quads; ++q)
+      *reinterpret_cast<float4*>(&partial.values[channel(slice, q)]) = values[q];
+    if (slice == 0) partial.softmax = softmax;
   }
 
-  template <class T>
-  INLINE void store_normalised(u16* destination, float scale) const {
-    const float f = scale * softmax.normaliser();
-    *reinterpret_cast<uint2*>(destination) = {pack<T>(values.x * f, values.y * f),
-                                              pack<T>(values.z * f, values.w * f)};
+  INLINE void multiply(float f) {
+#pragma unroll
+    for (float4& v : values) v = {v.x * f, v.y * f, v.z * f, v.w * f};
+  }
+
+  // Its maximum must not be above this one's.
+  INLINE void add(const Slice& other) {
+    const float w = softmax.add(other.softmax);
+#pragma unroll
+    for (int q = 0; q < quads; ++q) {
+      const float4 a = values[q], b = other.values[q];
+      values[q] = {a.x + w * b.x, a.y + w * b.y, a.z + w * b.z, a.w + w * b.w};
+    }
   }
 };
 
-// Merges `count` partial results, with `Batch` loads in flight.
-template <int Batch, class PartialAt>
-INLINE Quad merge(int count, int channel, PartialAt partial_at) {
-  Quad total = Quad::empty();
-  float4& sum = total.values;
+// Merges `count` partial results, with `Batch` of them in flight.
+template <class C, int Batch, class PartialAt>
+INLINE Slice<C> merge(int count, int slice, PartialAt partial_at) {
+  Slice<C> total = Slice<C>::empty();
 #pragma unroll 1
   for (int first = 0; first < count; first += Batch) {
-    Quad parts[Batch];
+    Slice<C> parts[Batch];
     float largest = lowest_float;
 #pragma unroll
     for (int i = 0; i < Batch; ++i)
-      parts[i] = first + i < count ? Quad::load(partial_at(first + i), channel) : Quad::empty();
+      parts[i] = first + i < count ? Slice<C>::load(partial_at(first + i), slice) : Slice<C>::empty();
 #pragma unroll
-    for (const Quad& part : parts) largest = fmaxf(largest, part.softmax.max);
-
-    const float f = total.softmax.raise(largest);
-    sum = {sum.x * f, sum.y * f, sum.z * f, sum.w * f};
+    for (const Slice<C>& part : parts) largest = fmaxf(largest, part.softmax.max);
+    total.multiply(total.softmax.raise(largest));
 #pragma unroll
-    for (const auto& [v, softmax] : parts) {
-      const float w = total.softmax.add(softmax);
-      sum = {sum.x + w * v.x, sum.y + w * v.y, sum.z + w * v.z, sum.w + w * v.w};
-    }
+    for (const Slice<C>& part : parts) total.add(part);
   }
   return total;
 }
 
-// Spreads the channels of `heads` heads over the consumer threads.
+// Spreads the slices of `rows` rows over the consumer threads.
 template <class C, class Visit>
-INLINE void for_each_quad(int heads, Visit visit) {
-  constexpr u32 per_head = C::head_dim / 4;
+INLINE void for_each_slice(int rows, Visit visit) {
+  constexpr u32 per_row = Slice<C>::per_row;
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < heads * per_head; i += C::consumer_threads)
-    visit(i / per_head, i % per_head * 4);
+  for (u32 i = threadIdx.x; i < rows * per_row; i += C::consumer_threads)
+    visit(i / per_row, i % per_row);
 }
 
 template <class C>
-using ConsumerBarrier = WarpGroupBarrier<1, C::consumer_threads>;
+INLINE void write_output(const Params& params, Row row, int slice, Slice<C> result, float scale) {
+  const Softmax softmax = result.softmax;
+  result.multiply(scale * (C::sinks ? softmax.normaliser(params.sinks[row.head]) : softmax.normaliser()));
+  auto* out = static_cast<typename C::Output*>(params.out) + row.token * params.out_strides.token +
+              row.head * params.out_strides.head;
+#pragma unroll
+  for (int q = 0; q < Slice<C>::quads; ++q)
+    store_four(out + Slice<C>::channel(slice, q), result.values[q]);
+
+  const i64 heads = gridDim.x / params.blocks_per_head * params.group_size;
+  if (C::stats && slice == 0) params.stats[row.token * heads + row.head] = softmax.statistics();
+}
 
 // Takes the warps' results from `shared.partials`. If the block had the whole request, they become
 // the output. If not they go to scratch, and the request's last block to arrive writes the output.
 template <class C>
-INLINE void finish_segment(const Params& params, Heads heads, Segment segment, float v_scale,
-                           const Shared<C>& shared) {
-  const auto write_output = [&](Quad quad, int head, int channel) {
-    u16* row = params.out_row(segment.request, heads.first + head);
-    quad.store_normalised<typename C::Activation>(row + channel, v_scale);
-  };
+INLINE void finish_segment(const Params& params, const Rows<C>& rows, const Segment<C>& segment,
+                           float scale, const Shared<C>& shared) {
   const int first_block = blockIdx.x * gridDim.y + segment.first_block;
   const auto scratch = [&](int part) {
     auto& block = static_cast<BlockScratch<C>*>(params.scratch)[first_block + part];
     return part == 0 ? block.opening : block.continuing;
   };
 
-  for_each_quad<C>(heads.count, [&](int head, int channel) {
-    const auto of_warp = [&](int warp) -> auto& { return shared.partials[warp][head]; };
-    const Quad quad = merge<C::team_size>(C::team_size, channel, of_warp);
+  for_each_slice<C>(rows.count, [&](int row, int slice) {
+    const auto of_warp = [&](int warp) -> auto& { return shared.partials[warp][row]; };
+    const Slice<C> result = merge<C, C::team_size>(C::team_size, slice, of_warp);
     if (segment.blocks == 1)
-      write_output(quad, head, channel);
+      write_output(params, rows[row], slice, result, scale);
     else
-      quad.store(scratch(blockIdx.y - segment.first_block)[head], channel);
+      result.store(scratch(blockIdx.y - segment.first_block)[row], slice);
   });
   ConsumerBarrier<C>::sync();
   if (segment.blocks == 1) return;
 
   const bool last = threadIdx.x == 0 && arrive_last(params.counters + first_block, segment.blocks);
   if (!ConsumerBarrier<C>::sync_any(last)) return;
-  for_each_quad<C>(heads.count, [&](int head, int channel) {
-    const auto of_block = [&](int part) -> auto& { return scratch(part)[head]; };
-    write_output(merge<16>(segment.blocks, channel, of_block), head, channel);
+  for_each_slice<C>(rows.count, [&](int row, int slice) {
+    const auto of_block = [&](int part) -> auto& { return scratch(part)[row]; };
+    const Slice<C> result = merge<C, Slice<C>::quads == 1 ? 16 : 8>(segment.blocks, slice, of_block);
+    write_output(params, rows[row], slice, result, scale);
   });
 }
 

@@ -4,26 +4,34 @@
 // grid's columns are the KV heads, so the heads of a page are read at about the same time.
 #pragma once
 
-#include "config.cuh"
+#include "history.cuh"
+#include "rows.cuh"
 
 namespace jc::decode {
 
-// The tokens of one request that fall to this block.
+// The tiles of one request that fall to this block.
+template <class C>
 struct Segment {
-  int request;
-  int begin, end;
+  Request request;
+  History<C> history;
+  int first_tile, stop_tile;
   int first_block, blocks;  // the rows of the grid that share the request
+
+  template <class Visit>
+  INLINE void for_each_run(Visit visit) const {
+    history.for_each_run(first_tile, stop_tile, visit);
+  }
 };
 
 // Every warp walks its own copy, so the warps agree with no message between them.
 template <class C>
 class Schedule {
  public:
-  INLINE Schedule(const Params& params, int capacity) : params(params), capacity(capacity) {
+  INLINE Schedule(const Params& params, Column<C> column) : params(params), column(column) {
     int total = 0, longest = 0;
 #pragma unroll 4
     for (int r = lane_id(); r < params.requests; r += warp_size) {
-      const int tiles = tiles_of(length_of(r));
+      const int tiles = tiles_of(r);
       total += tiles;
       longest = max(longest, tiles);
     }
@@ -38,30 +46,30 @@ class Schedule {
 
   INLINE bool done() const { return position >= stop; }
 
-  INLINE Segment next() {
-    const int length = length_of(request), request_stop = request_start + tiles_of(length);
-    Segment segment;
-    segment.request = request;
-    segment.begin = (position - request_start) * C::tile_tokens;
-    position = min(request_stop, stop);
-    segment.end = min(length, (position - request_start) * C::tile_tokens);
-    segment.first_block = request_start / share;
-    segment.blocks = (request_stop - 1) / share - segment.first_block + 1;
-    ++request;
-    request_start = request_stop;
-    return segment;
+  INLINE Segment<C> next() {
+    const Request current = request_at(request++);
+    const History<C> history(params, current);
+    const int start = request_start, first_tile = position - start, first_block = start / share;
+    request_start += history.tiles();
+    position = min(request_start, stop);
+    const int blocks = (request_start - 1) / share - first_block + 1;
+    return {current, history, first_tile, position - start, first_block, blocks};
   }
 
  private:
-  INLINE int length_of(int r) const { return min(max(params.seq_lens[r], 0), capacity); }
+  // A request with too few drafts to reach this column is as good as empty.
+  INLINE Request request_at(int index) const {
+    Request found = Request::at(params, index, C::drafts);
+    if (C::drafts && !column.rows_for(params, found.q_len)) found.length = 0;
+    return found;
+  }
 
-  // An empty request counts as one tile, so that a block writes its zeros.
-  static INLINE int tiles_of(int length) { return max(ceil_div(length, C::tile_tokens), 1); }
+  INLINE int tiles_of(int index) const { return History<C>(params, request_at(index)).tiles(); }
 
   // A request of n tiles in shares of s takes s tile times to read, and then one block merges n / s
   // partial results. The sum is least where s grows as the root of n.
   static INLINE int least_share(int tiles) {
-    constexpr float merge_cost = 0.12f;  // of one partial result, in tile times
+    constexpr float merge_cost = 0.015f * C::rows;  // of one partial result, in tile times
     const float square = tiles * merge_cost;
     return __float2int_ru(square * rsqrtf(square));
   }
@@ -70,7 +78,7 @@ class Schedule {
   INLINE void seek() {
     for (int passed = warp_size; passed == warp_size; request += passed) {
       const int mine = request + lane_id();
-      const int tiles = mine < params.requests ? tiles_of(length_of(mine)) : 0;
+      const int tiles = mine < params.requests ? tiles_of(mine) : 0;
       const int my_stop = request_start + warp_inclusive_sum(tiles);
       passed = __popc(__ballot_sync(whole_warp, my_stop <= position));
       if (passed) request_start = __shfl_sync(whole_warp, my_stop, passed - 1);
@@ -78,7 +86,7 @@ class Schedule {
   }
 
   const Params& params;
-  const int capacity;
+  const Column<C> column;
   int share, position, stop;  // in tiles along the line
   int request = 0, request_start = 0;
 };

@@ -1,1 +1,1 @@
-"""Decode attention: one new token for each request."""
+"""Decode attention, and the generation step around it."""

@@ -1,75 +1,137 @@
-"""Which variant of the decode kernel serves a model."""
+"""Which variants of the decode kernels serve a model."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Required, TypedDict
 
-from ...dtypes import find_dtype
 from ...errors import UsageError
 from ...kernel import Kernel
+from ..rules import dtype_among, integer, switch
 from ..sources import KERNELS_SRC
 
-_CONFIG = "jc::decode::Config<{dtype}, {kv_dtype}, {head_dim}, {heads}, {tile_tokens}, {stages}>"
+_CONFIG = "jc::decode::Config<{dtype}, {kv_dtype}, {out_dtype}, {head_dim}, {rows}, {features}>"
 
-KERNEL = Kernel(
+ATTENTION = Kernel(
     KERNELS_SRC / "decode" / "decode.cu",
     f"jc::decode::attention<{_CONFIG}>",
     name="decode_attention",
     constants={
         "block": f"{_CONFIG}::threads",
         "smem": f"sizeof(jc::decode::Shared<{_CONFIG}>)",
+        "tma": f"{_CONFIG}::tma",
+        "box_tokens": f"{_CONFIG}::tile_tokens",
         "box_channels": f"{_CONFIG}::Tile::slab_columns",
         "block_scratch": f"sizeof(jc::decode::BlockScratch<{_CONFIG}>)",
     },
 )
 
-_HEADS_PER_BLOCK = (8, 16, 32)
-# Enough in flight to saturate memory. More is slower: it leaves the next kernel no room to start.
-_RING_BYTES = 96 * 1024
-_FIELDS = ("dtype", "kv_dtype", "head_dim", "group_size")
+APPEND = Kernel(
+    KERNELS_SRC / "decode" / "append.cu",
+    "jc::decode::append<{dtype}, {kv_dtype}>",
+    name="append_kv",
+    constants={
+        "block": "jc::decode::append_threads",
+        "heads_per_thread": "jc::decode::heads_per_thread",
+    },
+)
+
+MOST_DRAFTS = 64
+MOST_BEAMS = 4
+
+_SWITCHES = {
+    "window": "Window",
+    "softcap": "SoftCap",
+    "sinks": "Sinks",
+    "stats": "Stats",
+    "cyclic_window": "Cyclic",
+    "position_shift": "PositionShift",
+}
+
+
+class Problem(TypedDict, total=False):
+    """All that chooses a variant. Batch size, lengths, layout and page size do not."""
+
+    dtype: Required[object]
+    head_dim: Required[int]
+    kv_dtype: object
+    out_dtype: object
+    group_size: int
+    max_q: int | None
+    beams: int
+    window: int | None
+    softcap: float | None
+    sinks: bool
+    stats: bool
+    cyclic_window: int | None
+    position_shift: bool
+
+
+FIELDS = tuple(Problem.__annotations__)
 
 
 @dataclass(frozen=True)
 class DecodeConfig:
-    """The kernel's parameters. Batch size, lengths, layout and page size are not among them."""
+    """The attention kernel's parameters."""
 
     dtype: str
     kv_dtype: str
+    out_dtype: str
     head_dim: int
-    heads: int  # query heads that a block serves
-    tile_tokens: int
-    stages: int
+    rows: int  # that a block serves; a row is one query head of one new token
+    features: str
+
+    def for_append(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, "kv_dtype": self.kv_dtype}
 
 
-def choose_config(dtype: object, kv_dtype: object, head_dim: int, group_size: int) -> DecodeConfig:
-    """Return the variant for a model, or raise UsageError if there is none."""
-    activation, cached = find_dtype(dtype), find_dtype(kv_dtype)
-    if not activation or activation.name not in ("float16", "bfloat16"):
-        raise UsageError(f"q's dtype must be float16 or bfloat16, not {dtype}")
-    if not cached or cached.name not in (activation.name, "float8_e4m3fn"):
-        raise UsageError(
-            f"the cache's dtype must be q's ({activation.name}) or float8_e4m3fn, not {kv_dtype}"
-        )
+def choose_config(problem: Mapping[str, Any]) -> DecodeConfig:
+    """Return the variant for a `Problem`, or raise UsageError if there is none."""
+    dtype = dtype_among("q's dtype", problem.get("dtype"), "float16", "bfloat16")
+
+    def same_or(field: str, name: str, *others: str) -> str:
+        value = problem.get(field)
+        return dtype if value in (None, "auto") else dtype_among(name, value, dtype, *others)
+
+    kv_dtype = same_or("kv_dtype", "the cache's dtype", "int8", "float8_e4m3fn")
+    out_dtype = same_or("out_dtype", "the output's dtype", "float8_e4m3fn")
+    head_dim: Any = problem.get("head_dim")
     if head_dim not in range(32, 257, 16):
         raise UsageError(f"head_dim must be a multiple of 16 from 32 to 256, not {head_dim!r}")
-    if type(group_size) is not int or group_size < 1:
-        raise UsageError(f"group_size must be a positive integer, not {group_size!r}")
 
-    heads = next((n for n in _HEADS_PER_BLOCK if n >= group_size), _HEADS_PER_BLOCK[-1])
-    row_bytes = head_dim * cached.size
-    row_bytes += -row_bytes % (128 if row_bytes > 64 else 64)  # as it lies in shared memory
-    tile_tokens = 128 if row_bytes <= 128 else 64
-    stages = max(2, _RING_BYTES // (2 * tile_tokens * row_bytes))
-    return DecodeConfig(activation.name, cached.name, head_dim, heads, tile_tokens, stages)
+    features = _features(problem)
+    wanted = integer("group_size", problem.get("group_size", 1)) * (problem.get("max_q") or 1)
+    roomy = "Drafts" in features and "PositionShift" not in features and head_dim <= 128
+    rows = next((n for n in (8, 16, 32) if n >= wanted), 64 if roomy else 32)
+    listed = f"With<{', '.join(features)}>"
+    return DecodeConfig(dtype, kv_dtype, out_dtype, int(head_dim), rows, listed)
 
 
-def variants(fields: Mapping[str, Any]) -> Iterator[tuple[Kernel, dict[str, Any]]]:
-    """Yield every variant that a manifest's row can need."""
-    if unknown := fields.keys() - _FIELDS:
-        raise UsageError(f"decode_attention has no field {min(unknown)}; its fields: {_FIELDS}")
-    if missing := {"dtype", "head_dim"} - fields.keys():
-        raise UsageError(f"decode_attention needs the field {min(missing)}")
-    dtype, kv_dtype = fields["dtype"], fields.get("kv_dtype", "auto")
-    for group_size in [fields["group_size"]] if "group_size" in fields else _HEADS_PER_BLOCK:
-        cached = dtype if kv_dtype == "auto" else kv_dtype
-        yield KERNEL, vars(choose_config(dtype, cached, fields["head_dim"], group_size))
+def _features(problem: Mapping[str, Any]) -> list[str]:
+    features = [cpp for name, cpp in _SWITCHES.items() if switch(name, problem.get(name))]
+    if "PositionShift" in features and "Cyclic" not in features:
+        raise UsageError("position_shift needs a cyclic_window")
+    if problem.get("max_q") is not None:
+        integer("max_q", problem["max_q"], 1, MOST_DRAFTS)
+        features.append("Drafts")
+    if integer("the number of beams", problem.get("beams", 1), 1, MOST_BEAMS) > 1:
+        if {"Cyclic", "Drafts"} & set(features):
+            raise UsageError("beams go with neither a cyclic_window nor speculative tokens")
+        features.append("Beams")
+    return features
+
+
+def variants(row: Mapping[str, Any]) -> Iterator[tuple[Kernel, dict[str, Any]]]:
+    """`max_q` and `beams` are upper bounds here, and with no `group_size` any may come."""
+    choose_config(row)
+    configs = (
+        choose_config({**row, "group_size": group_size, "max_q": max_q, "beams": beams})
+        for group_size in ([row["group_size"]] if "group_size" in row else (8, 16, 32, 64))
+        for max_q in (None, *range(1, (row.get("max_q") or 0) + 1))
+        for beams in {1, row.get("beams", 1)}
+    )
+    return ((ATTENTION, vars(config)) for config in dict.fromkeys(configs))
+
+
+def step_variants(row: Mapping[str, Any]) -> Iterator[tuple[Kernel, dict[str, Any]]]:
+    yield from variants(row)
+    yield APPEND, choose_config(row).for_append()

@@ -1,84 +1,188 @@
-"""All that a decode call can decide from its tensors' shapes alone, done once for each set."""
+"""All that a decode call can decide from its options and shapes alone, done once for each set."""
 
+import math
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ...errors import UsageError
 from ...runtime.function import Function
-from ..kv_cache import cache_layout
+from ..kv_cache import CacheLayout, cache_layout
+from ..rope import NO_ROPE
+from ..rules import require_known
 from ..scratch import Scratch, shared_scratch
-from ..tensors import Spec, allocator, require_one_gpu
-from .config import KERNEL, choose_config
+from ..tensors import Spec, allocator, dense, require_one_gpu, specialize
+from .config import APPEND, ATTENTION, DecodeConfig, choose_config
+from .features import Extras, Features, Options, count_drafts, find_beams, find_cyclic_window
 
-SIZES = struct.Struct("@3i 4q")  # Params from `requests` on
+SIZES = struct.Struct("@4q 8i f 5i q")  # Params from `q_strides` to `indirection_stride`
+QKV_SIZES = struct.Struct("@q 3i 4x")  # PackedQkv from `stride` on
+
+Allocate = Callable[[], torch.Tensor]
 
 
-class Plan(NamedTuple):
+class Append(NamedTuple):
+    function: Function
+    grid: tuple[int, int]
+    allocate_q: Allocate
+    sizes: bytes
+    rope: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
     function: Function
     device: int
-    grid: tuple[int, int] | None  # None for a batch of no requests
+    grid: tuple[int, int] | None  # None for a batch of no tokens
     pack_cache: Callable[[int, int, int], bytes]  # from the addresses of K, V and the table
     scratch: Scratch
-    allocate_out: Callable[[], torch.Tensor]
+    allocate_out: Allocate
+    allocate_stats: Allocate
     default_scale: float
     sizes: bytes
+    rope: bytes  # empty unless the attention itself rotates
+    append: Append | None
 
 
 def plan_decode(
-    layout: str | None,
+    key: Any,
     q: Spec,
     k: Spec,
     v: Spec | None,
     seq_lens: Spec,
     page_table: Spec | None,
     out: Spec | None,
+    *optional: Spec | None,
 ) -> Plan:
-    q.require(len(q.shape) == 3, "be [requests, heads, head_dim]")
-    requests, heads, head_dim = q.shape
-    seq_lens.require(
-        seq_lens.dtype is torch.int32 and seq_lens.shape == (requests,), f"be int32 [{requests}]"
-    )
-    seq_lens.require_dense_rows()
+    """`key` is the layout alone, or (layout, whether `q` is a step's QKV, the features' items)."""
+    layout, step, items = key if optional else (key, False, ())
+    require_known(dict(items), Features.__annotations__, "keyword")
+    options = Options(step, **{name: value for name, value in items if value is not None})
+    extras = Extras(*optional)
+
+    qkv = q._replace(name="qkv") if step else None
+    if qkv:
+        qkv.require(len(qkv.shape) == 2, "be [tokens, (heads + 2 * kv_heads) * head_dim]")
+    else:
+        q.require(len(q.shape) == 3, "be [tokens, heads, head_dim]")
+    tokens = q.shape[0]
+    requests = _count_requests(seq_lens, tokens, options, extras)
+    max_q = count_drafts(options, extras, requests)
+    if max_q and not extras.q_lens:
+        rule = f"have {max_q} tokens for each of {requests} requests, as there is no q_lens"
+        (qkv or q).require(tokens == requests * max_q, rule)
 
     cache = cache_layout(k, v, page_table, layout, requests)
-    q.require(head_dim == cache.head_dim, f"have the cache's head_dim of {cache.head_dim}")
-    group_size, spare = divmod(heads, cache.kv_heads)
-    q.require(
-        group_size > 0 and not spare, f"have a multiple of the cache's {cache.kv_heads} heads"
+    q = _q_within(qkv, extras.bias, cache) if qkv else q
+    group_size = _group_size(q, cache)
+    beams = find_beams(extras.indirection, requests)
+    config = choose_config(
+        vars(options)
+        | {"dtype": q.dtype, "kv_dtype": cache.k.dtype, "head_dim": cache.head_dim}
+        | {"out_dtype": options.out_dtype or (out and out.dtype), "sinks": bool(extras.sinks)}
+        | {"group_size": group_size, "max_q": max_q, "beams": beams.width}
     )
-    config = choose_config(q.dtype, cache.k.dtype, head_dim, group_size)
-    q.require_aligned_rows()
+    max_q = max_q or 1
+    cyclic = find_cyclic_window(options, cache, max_q)
+    options.check_rope(cache.head_dim)
+    (qkv or q).require_aligned_rows()
+    out, stats = _results(q, out, getattr(torch, config.out_dtype), extras)
+    require_one_gpu(q, cache.k, cache.v, seq_lens, cache.table, out, *extras)
 
-    out = out or q._replace(name="out", strides=(heads * head_dim, head_dim, 1))
-    out.require((out.shape, out.dtype) == (q.shape, q.dtype), "have q's dtype and shape")
-    out.require_aligned_rows()
-    if requests:
-        out.require_no_overlap()
-    require_one_gpu(q, cache.k, cache.v, seq_lens, cache.table or q, out)
-
-    gpu = torch.cuda.get_device_properties(q.device)
-    if gpu.major != 9:
-        raise UsageError(f"decode_attention needs a Hopper GPU (sm_90), not the {gpu.name}")
-    with torch.cuda.device(q.device):
-        function = KERNEL.specialize(**vars(config))
-
-    blocks_per_head = -(-group_size // config.heads)
-    columns = cache.kv_heads * blocks_per_head
-    rows = max(1, gpu.multi_processor_count // columns)
+    function = specialize(ATTENTION, q.device, vars(config))
     constants = function.cubin.constants
-    box = (config.tile_tokens, constants["box_channels"])
-    sizes = (requests, group_size, blocks_per_head, *q.strides[:2], *out.strides[:2])
+    box = (constants["box_tokens"], constants["box_channels"]) if constants["tma"] else None
+    blocks_per_head = -(-group_size * max_q // config.rows)
+    columns = cache.kv_heads * blocks_per_head
+    rows = max(1, torch.cuda.get_device_properties(q.device).multi_processor_count // columns)
+    sizes = SIZES.pack(
+        *q.strides[:2],
+        *out.strides[:2],
+        requests,
+        beams.length if options.cyclic_window else min(beams.length, cache.capacity),
+        group_size,
+        blocks_per_head,
+        step,
+        tokens,
+        max_q,
+        options.window or 0,
+        options.softcap or 0,
+        *cyclic,
+        bool(options.position_shift),
+        beams.width,
+        beams.stride,
+    )
+    rope = bytes(options.rope or NO_ROPE)
     return Plan(
         function,
         q.device,
-        (columns, rows) if requests else None,
+        (columns, rows) if requests and tokens else None,
         lru_cache(maxsize=256)(partial(cache.pack, box=box)),  # an entry for each layer
         shared_scratch(q.device, columns * rows * constants["block_scratch"], columns * rows),
         allocator(out),
-        head_dim**-0.5,
-        SIZES.pack(*sizes),
+        allocator(stats),
+        cache.head_dim**-0.5,
+        sizes,
+        rope if options.position_shift else b"",
+        _plan_append(config, qkv, q, cache, requests * max_q, rope) if qkv else None,
     )
+
+
+def _count_requests(seq_lens: Spec, tokens: int, options: Options, extras: Extras) -> int:
+    shape: tuple[int, ...] = (tokens,)
+    if options.max_q is not None or any(extras[:3]):
+        shape = (math.prod(seq_lens.shape),)
+    elif extras.indirection and len(seq_lens.shape) == 2 and math.prod(seq_lens.shape) == tokens:
+        shape = extras.indirection.shape[:2]
+    seq_lens.require_dense(torch.int32, *shape)
+    return math.prod(shape)
+
+
+def _q_within(qkv: Spec, bias: Spec | None, cache: CacheLayout) -> Spec:
+    """Return the Q that `append` makes of a packed row."""
+    tokens, width = qkv.shape
+    all_heads, spare = divmod(width, cache.head_dim)
+    heads = all_heads - 2 * cache.kv_heads
+    qkv.require(
+        heads > 0 and not spare and not heads % cache.kv_heads,
+        f"hold Q, K and V for the cache's {cache.kv_heads} heads of {cache.head_dim} channels",
+    )
+    if bias:
+        bias.require_dense(qkv.dtype, width)
+    for half in (cache.k, cache.v):
+        half.require_no_overlap()
+    return dense("qkv", (tokens, heads, cache.head_dim), qkv.dtype, qkv.device)
+
+
+def _group_size(q: Spec, cache: CacheLayout) -> int:
+    q.require(q.shape[2] == cache.head_dim, f"have the cache's head_dim of {cache.head_dim}")
+    size, spare = divmod(q.shape[1], cache.kv_heads)
+    q.require(size > 0 and not spare, f"have a multiple of the cache's {cache.kv_heads} heads")
+    return size
+
+
+def _results(q: Spec, out: Spec | None, dtype: torch.dtype, extras: Extras) -> tuple[Spec, Spec]:
+    tokens, heads, _ = q.shape
+    out = out or dense("out", q.shape, dtype, q.device)
+    out.require_shape(dtype, *q.shape)
+    out.require_aligned_rows()
+    out.require_no_overlap()
+    stats = extras.stats or dense("stats", (tokens, heads, 2), torch.float32, q.device)
+    stats.require_dense(torch.float32, tokens, heads, 2)
+    if extras.sinks:
+        extras.sinks.require_dense(torch.float32, heads)
+    return out, stats
+
+
+def _plan_append(
+    config: DecodeConfig, qkv: Spec, q: Spec, cache: CacheLayout, slots: int, rope: bytes
+) -> Append:
+    function = specialize(APPEND, q.device, config.for_append())
+    constants, heads = function.cubin.constants, q.shape[1]
+    groups = -(-(heads + 2 * cache.kv_heads) // constants["heads_per_thread"])
+    blocks = -(-groups * cache.head_dim // (2 * constants["block"]))
+    sizes = QKV_SIZES.pack(qkv.strides[0], heads, cache.kv_heads, cache.head_dim)
+    return Append(function, (slots, blocks), allocator(q), sizes, rope)

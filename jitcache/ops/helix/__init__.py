@@ -1,0 +1,1 @@
+"""The Helix merge: joins the attention results of context-parallel ranks."""
