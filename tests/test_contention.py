@@ -61,7 +61,7 @@ def test_many_processes_create_one_database(spawn):
 from pathlib import Path
 from jitcache.store.database import Database
 while folder := input():
-    with Database(Path(folder), read_only=False).transaction() as cache:
+    with Database(Path(folder).resolve(), read_only=False).transaction() as cache:
         cache.set("key", b"value")
     print("stored", flush=True)
 """
