@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from statistics import geometric_mean
+from typing import Any
 
 import torch
 
 from jitcache.ops import decode_attention
 
-from .measure import gpu_microseconds, print_table, require_gpu
+from .measure import ROTATED_BYTES, gpu_microseconds, print_table, require_agreement, require_gpu
 
 HEAD_DIM, PAGE = 128, 64
-ROTATED_BYTES = 200e6  # four times the L2 cache
+XQA_ERROR = 0.1  # over an e4m3 cache it rounds Q and P to 8 bits too
 E4M3 = torch.float8_e4m3fn
 
 RAGGED = random.Random(0).sample([100 + 31_900 * i // 63 for i in range(64)], k=64)
@@ -43,7 +44,13 @@ class Inputs:
 
     @classmethod
     def random(
-        cls, lengths: list[int], heads: int, kv_heads: int, kv_dtype: torch.dtype, layout: str
+        cls,
+        lengths: list[int],
+        heads: int,
+        kv_heads: int,
+        kv_dtype: torch.dtype,
+        layout: str,
+        drafts: int = 1,
     ) -> "Inputs":
         seq_lens = torch.tensor(lengths, dtype=torch.int32, device="cuda")
         used = torch.arange(0, max(lengths), PAGE, device="cuda") < seq_lens[:, None]
@@ -53,20 +60,20 @@ class Inputs:
         page = (PAGE, kv_heads) if layout == "NHD" else (kv_heads, PAGE)
         normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
         k, v = (normal(pages, *page, HEAD_DIM).to(kv_dtype) for _ in range(2))
-        q = normal(len(lengths), heads, HEAD_DIM)
+        q = normal(len(lengths) * drafts, heads, HEAD_DIM)
         return cls(q, (k, v), seq_lens, table, torch.empty_like(q), layout)
 
-    def ours(self) -> torch.Tensor:
+    def ours(self, **features: Any) -> torch.Tensor:
         return decode_attention(
-            self.q, self.kv, self.seq_lens, self.table, layout=self.layout, out=self.out
+            self.q, self.kv, self.seq_lens, self.table, layout=self.layout, out=self.out, **features
         )
 
-    def xqa(self) -> torch.Tensor:
+    def xqa(self, **features: Any) -> torch.Tensor:
         attend, workspace = load_xqa()
         longest = self.table.shape[1] * PAGE
         return attend(
             self.q, self.kv, workspace, self.table, self.seq_lens, longest,
-            bmm1_scale=HEAD_DIM**-0.5, kv_layout=self.layout, out=self.out,
+            bmm1_scale=HEAD_DIM**-0.5, kv_layout=self.layout, **{"out": self.out, **features},
         )  # fmt: skip
 
 
@@ -77,20 +84,18 @@ def load_xqa() -> tuple:
     return xqa_batch_decode_with_kv_cache, torch.zeros(2**28, dtype=torch.uint8, device="cuda")
 
 
-def rotation(case: tuple, layout: str) -> list[Inputs]:
+def rotation(case: tuple, layout: str, drafts: int = 1) -> list[Inputs]:
     """Return the inputs of about 2 GB of calls, which never find their cache in L2."""
-    sets = [Inputs.random(*case, layout)]
+    sets = [Inputs.random(*case, layout, drafts)]
     size = 2 * sets[0].kv[0].nbytes
-    sets += (Inputs.random(*case, layout) for _ in range(int(ROTATED_BYTES // size)))
+    sets += (Inputs.random(*case, layout, drafts) for _ in range(int(ROTATED_BYTES // size)))
     return sets * max(4 // len(sets), int(2e9 // (size * len(sets))))
 
 
 def compare(layout: str) -> Iterator[tuple[tuple, float, float]]:
     for case in CASES:
         sets = rotation(case, layout)
-        ours, theirs = sets[0].ours().float(), sets[0].xqa().float()
-        if not (ours - theirs).norm() < 0.1 * theirs.norm():  # XQA rounds Q and P to 8 bits too
-            raise SystemExit("the two kernels disagree")
+        require_agreement(sets[0].ours().float(), sets[0].xqa(), XQA_ERROR)
         times = gpu_microseconds({"ours": [s.ours for s in sets], "XQA": [s.xqa for s in sets]})
         yield case, times["ours"], times["XQA"]
 

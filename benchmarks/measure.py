@@ -6,8 +6,11 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import median
+from typing import Any
 
 Call = Callable[[], object]
+
+ROTATED_BYTES = 200e6  # four times the L2 cache
 
 
 def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -23,6 +26,13 @@ def require_gpu() -> str:
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU, and torch sees none")
     return torch.cuda.get_device_name()
+
+
+def require_agreement(ours: Any, theirs: Any, tolerance: float) -> None:
+    """Guards against timing a peer that was called wrongly. Accuracy is for the tests."""
+    ours, theirs = ours.float().flatten(), theirs.float().flatten()
+    if not (ours - theirs).norm() < tolerance * theirs.norm():
+        sys.exit("the two kernels disagree")
 
 
 def gpu_microseconds(contenders: Mapping[str, Sequence[Call]], rounds: int = 7) -> dict[str, float]:
