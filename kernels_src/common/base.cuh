@@ -39,7 +39,7 @@ INLINE constexpr int clamp(int x, int least, int most) {
 
 INLINE int lane_id() { return threadIdx.x % warp_size; }
 
-// The shuffle tells the compiler that the result is uniform across the warp.
+// The whole warp must ask: the shuffle tells the compiler that the result is uniform.
 INLINE int warp_id() { return __shfl_sync(whole_warp, threadIdx.x / warp_size, 0); }
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
