@@ -48,7 +48,7 @@ def test_the_cache_saturates(kv_dtype):
 
 
 def test_many_heads_and_a_strided_qkv_that_stays_as_it_was():
-    case = make_case([70, 3], (96, 48), step=True, bias=True, rope=Rope(128))
+    case = make_case([70, 3] * 70, (96, 48), step=True, bias=True, rope=Rope(128))
     qkv = case.arguments["qkv"]
     case.arguments["qkv"] = torch.cat([qkv, qkv], dim=1)[:, : qkv.shape[1]]
     run(case)

@@ -99,6 +99,10 @@ def require_one_gpu(first: Spec, *others: Spec | None) -> None:
             )
 
 
+def sm_count(device: int) -> int:
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
 def specialize(kernel: Kernel, device: int, params: Mapping[str, Any]) -> Function:
     """Return an operator's variant for `device`, which need not be the current one."""
     gpu = torch.cuda.get_device_properties(device)

@@ -68,7 +68,29 @@ INLINE void store_four(T* destination, float4 values) {
   struct alignas(4 * sizeof(T)) Four {
     Pair<T> low, high;
   };
-  *reinterpret_cast<Four*>(destination) = {pack<T>(values.x, values.y), pack<T>(values.z, values.w)};
+  *reinterpret_cast<Four*>(destination) = {pack<T>(values.x, values.y),
+                                           pack<T>(values.z, values.w)};
+}
+
+struct Eight {
+  float at[8];
+};
+
+template <class T>
+INLINE Eight unpack_eight(uint4 pairs) {
+  const float2 a = unpack<T>(pairs.x), b = unpack<T>(pairs.y);
+  const float2 c = unpack<T>(pairs.z), d = unpack<T>(pairs.w);
+  return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+}
+
+template <class T>
+INLINE void store_eight(T* destination, Eight values) {
+  struct alignas(8 * sizeof(T)) Pairs {
+    Pair<T> at[4];
+  } pairs;
+#pragma unroll
+  for (int p = 0; p < 4; ++p) pairs.at[p] = pack<T>(values.at[2 * p], values.at[2 * p + 1]);
+  *reinterpret_cast<Pairs*>(destination) = pairs;
 }
 
 // Four 8-bit values as two f16 pairs, exactly: bytes 0 and 1, then 2 and 3. With `Crossed`, bytes

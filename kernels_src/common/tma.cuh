@@ -1,4 +1,4 @@
-// Asynchronous copies, by the tensor memory accelerator or by threads, and the layout of their tiles.
+// Asynchronous copies, by the tensor memory accelerator or by threads, and their tiles' layout.
 #pragma once
 
 #include "sync.cuh"

@@ -68,7 +68,8 @@ class WarpAttention {
     } else {
       for_each_key_fragment<C>(k, first, [&](int f, Fragment16x16 keys) {
 #pragma unroll
-        for (int o = 0; o < C::octets; ++o) mma<Operand>(sums[o][f % 2], keys, queries[o].fragments[f]);
+        for (int o = 0; o < C::octets; ++o)
+          mma<Operand>(sums[o][f % 2], keys, queries[o].fragments[f]);
       });
     }
 #pragma unroll

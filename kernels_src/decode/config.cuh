@@ -50,11 +50,12 @@ struct Config {
   static constexpr int fragments = spans * (narrow_cache ? 2 : 1);  // of 16 channels
 
   static constexpr bool roomy = block_shared_bytes > 200 * 1024;
-  static constexpr int tile_tokens = token_bytes <= 128 ? 128 : token_bytes <= 256 || roomy ? 64 : 32;
+  static constexpr int tile_tokens =
+      token_bytes <= 128 ? 128 : token_bytes <= 256 || roomy ? 64 : 32;
   using Tile = SwizzledTile<Cached, tile_tokens, head_dim>;
 
-  // Enough in flight to saturate memory. More is slower: it leaves the next kernel no room to start.
-  static constexpr int ring_bytes = (roomy ? 96 : 64) * 1024;
+  // Just enough in flight to saturate memory: more measures slower.
+  static constexpr int ring_bytes = (roomy && !(narrow_cache && Rows == 8) ? 96 : 64) * 1024;
   static constexpr int stages = clamp(ring_bytes / (2 * sizeof(Tile)), 2, 6);
 
   // A row is one query head of one new token. A consumer warp has one or two octets of rows, as
@@ -106,6 +107,12 @@ struct Shared {
 
   using Cursor = typename Pipeline<C::stages>::Cursor;
 };
+
+// Over half of an SM's. A launch that overlaps the kernel before it could otherwise put two blocks
+// on one SM and none on another, which costs up to a fifth.
+template <class C>
+constexpr int launch_shared_bytes =
+    clamp(sizeof(Shared<C>), block_shared_bytes / 2 + 1024, block_shared_bytes);
 
 template <class C>
 using ConsumerBarrier = WarpGroupBarrier<1, C::consumer_threads>;

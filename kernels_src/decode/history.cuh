@@ -17,7 +17,9 @@ struct Run {
   }
 
   INLINE int first_tile() const { return begin & -C::tile_tokens; }
-  INLINE int tiles() const { return begin < end ? ceil_div(end - first_tile(), C::tile_tokens) : 0; }
+  INLINE int tiles() const {
+    return begin < end ? ceil_div(end - first_tile(), C::tile_tokens) : 0;
+  }
 
   // The part in its tiles [first, stop), which may lie outside it.
   INLINE Run cut(int first, int stop) const {
@@ -26,7 +28,9 @@ struct Run {
   }
 
   // The same tokens, with the slots counted from `origin`.
-  INLINE Run from(int origin) const { return {begin - origin, end - origin, token_offset + origin}; }
+  INLINE Run from(int origin) const {
+    return {begin - origin, end - origin, token_offset + origin};
+  }
 
  private:
   static constexpr bool starts_a_tile = !C::window && !C::cyclic;

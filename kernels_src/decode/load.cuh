@@ -70,7 +70,7 @@ class Producer {
       Barrier& full = acquire(request, run.from(tile));
 #pragma unroll 4
       for (int first = 0; first < warp_tokens * pieces; first += warp_size) {
-        const u32 token = u32(first + lane_id()) / pieces, byte = u32(first + lane_id()) % pieces * 16;
+        const u32 piece = first + lane_id(), token = piece / pieces, byte = piece % pieces * 16;
         const auto copy = [&](const u8* mine, const Tile& into) {
           const auto* row = reinterpret_cast<const u8*>(__shfl_sync(whole_warp, u64(mine), token));
           if (token < warp_tokens)

@@ -61,7 +61,8 @@ INLINE Slice<C> merge(int count, int slice, PartialAt partial_at) {
     float largest = lowest_float;
 #pragma unroll
     for (int i = 0; i < Batch; ++i)
-      parts[i] = first + i < count ? Slice<C>::load(partial_at(first + i), slice) : Slice<C>::empty();
+      parts[i] = first + i < count ? Slice<C>::load(partial_at(first + i), slice)
+                                   : Slice<C>::empty();
 #pragma unroll
     for (const Slice<C>& part : parts) largest = fmaxf(largest, part.softmax.max);
     total.multiply(total.softmax.raise(largest));
@@ -83,7 +84,8 @@ INLINE void for_each_slice(int rows, Visit visit) {
 template <class C>
 INLINE void write_output(const Params& params, Row row, int slice, Slice<C> result, float scale) {
   const Softmax softmax = result.softmax;
-  result.multiply(scale * (C::sinks ? softmax.normaliser(params.sinks[row.head]) : softmax.normaliser()));
+  const float mean = C::sinks ? softmax.normaliser(params.sinks[row.head]) : softmax.normaliser();
+  result.multiply(scale * mean);
   auto* out = static_cast<typename C::Output*>(params.out) + row.token * params.out_strides.token +
               row.head * params.out_strides.head;
 #pragma unroll
@@ -120,8 +122,8 @@ INLINE void finish_segment(const Params& params, const Rows<C>& rows, const Segm
   if (!ConsumerBarrier<C>::sync_any(last)) return;
   for_each_slice<C>(rows.count, [&](int row, int slice) {
     const auto of_block = [&](int part) -> auto& { return scratch(part)[row]; };
-    const Slice<C> result = merge<C, Slice<C>::quads == 1 ? 16 : 8>(segment.blocks, slice, of_block);
-    write_output(params, rows[row], slice, result, scale);
+    constexpr int batch = Slice<C>::quads == 1 ? 16 : 8;
+    write_output(params, rows[row], slice, merge<C, batch>(segment.blocks, slice, of_block), scale);
   });
 }
 

@@ -9,8 +9,8 @@
 
 namespace jc::decode {
 
-// Of 16 channels of a 16-bit key, a lane gets 2t, 2t + 1, 2t + 8 and 2t + 9. Of an 8-bit key it gets
-// 4t to 4t + 3. A dot product does not mind the order, so Q is read in the same one.
+// Of 16 channels of a 16-bit key, a lane gets 2t, 2t + 1, 2t + 8 and 2t + 9. Of an 8-bit key it
+// gets 4t to 4t + 3. A dot product does not mind the order, so Q is read in the same one.
 template <class C>
 INLINE int key_channel(int fragment, int half) {
   const int column = fragment_column();
@@ -48,7 +48,7 @@ INLINE void for_each_key_fragment(const typename C::Tile& k, int first, Visit vi
   }
 }
 
-// `run` counts from `first`. Slots outside it may hold NaN, which a weight of zero would not silence.
+// `run` counts from `first`. Slots outside it may hold NaN, which a zero weight would not silence.
 template <class C, class Visit>
 INLINE void for_each_value_fragment(const typename C::Tile& v, int first, Run<C> run, Visit visit) {
   const auto keep = [&](int slot) {
@@ -91,7 +91,9 @@ struct Queries {
       const bool exists = row && 16 * f < C::head_dim;
       fragments[f] = exists ? uint2{own(0), own(1)} : uint2{0, 0};
       if constexpr (C::position_shift) {
-        const auto other = [&](int half) { return partners(params.rope, row, key_channel<C>(f, half)); };
+        const auto other = [&](int half) {
+          return partners(params.rope, row, key_channel<C>(f, half));
+        };
         fragments[C::fragments + f] = exists ? uint2{other(0), other(1)} : uint2{0, 0};
       }
     }

@@ -16,7 +16,8 @@ struct CyclicWindow {
   INLINE int ring_end() const { return size + bubble; }
 
   INLINE int slot_of(int token) const {
-    return token < sink_tokens ? token : ring_begin() + (token - sink_tokens) % (size - sink_tokens);
+    if (token < sink_tokens) return token;
+    return ring_begin() + (token - sink_tokens) % (size - sink_tokens);
   }
 };
 

@@ -1,14 +1,13 @@
 // Joins the attention results of ranks that each saw a part of the history.
 //
-// A thread has 8 channels of one head and reads 8 ranks at once, so that it waits for memory once.
-// With more ranks, up to 8 lanes of a warp divide them.
+// A thread has 8 channels of one head and reads `batch` ranks at once, so that it waits for memory
+// once. With more ranks, up to 8 lanes of a warp divide them.
 #include "../common/numeric.cuh"
 #include "../common/sync.cuh"
 
 namespace jc::helix {
 
 constexpr int threads = 128;
-constexpr int batch = 8;
 
 // jitcache/ops/helix/call.py packs this.
 struct Params {
@@ -26,15 +25,14 @@ struct Params {
   u32 lane_shift;                    // log2 of the lanes that divide the ranks
 };
 
-// Joins `value` over the lanes that divide the ranks, which lie `stride` apart.
+// Pairs off the lanes that divide the ranks, which lie `stride` apart, until all have met.
 template <class Join>
-INLINE float across_lanes(float value, int stride, Join join) {
+INLINE void across_lanes(int stride, Join join) {
   for (; stride < warp_size; stride *= 2)
-    value = join(value, __shfl_xor_sync(whole_warp, value, stride));
-  return value;
+    join([&](float mine) { return __shfl_xor_sync(whole_warp, mine, stride); });
 }
 
-template <class T>
+template <class T, int batch>
 __global__ void __launch_bounds__(threads) merge(const __grid_constant__ Params params) {
   const u32 lanes = 1 << params.lane_shift, stride = warp_size >> params.lane_shift;
   const u32 first_rank = lane_id() / stride, warp = blockIdx.x * (threads / warp_size) + warp_id();
@@ -47,8 +45,8 @@ __global__ void __launch_bounds__(threads) merge(const __grid_constant__ Params 
     return rank * strides.rank + token * strides.token + head * strides.head;
   };
   const auto stats_of = [&](u32 rank) {
-    const auto* at = reinterpret_cast<const float2*>(params.stats + offset(params.stats_strides, rank));
-    return rank < params.ranks ? *at : float2{};
+    const float* at = params.stats + offset(params.stats_strides, rank);
+    return rank < params.ranks ? *reinterpret_cast<const float2*>(at) : float2{};
   };
   uint4 values[batch];
   float2 stats[batch];
@@ -72,10 +70,12 @@ __global__ void __launch_bounds__(threads) merge(const __grid_constant__ Params 
   const auto raise = [&](float2 s) { largest = s.y == 0 ? largest : fmaxf(largest, s.x); };
 #pragma unroll
   for (const float2 s : stats) raise(s);
-  for (u32 rank = first_rank + batch * lanes; rank < params.ranks; rank += lanes) raise(stats_of(rank));
-  largest = across_lanes(largest, stride, [](float a, float b) { return fmaxf(a, b); });
+  for (u32 rank = first_rank + batch * lanes; rank < params.ranks; rank += lanes)
+    raise(stats_of(rank));
+  across_lanes(stride, [&](auto others) { largest = fmaxf(largest, others(largest)); });
 
-  float total = 0, sums[8] = {};
+  float total = 0;
+  Eight sums{};
   for (u32 first = first_rank;;) {
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
@@ -84,26 +84,24 @@ __global__ void __launch_bounds__(threads) merge(const __grid_constant__ Params 
       const float weight = counts ? sum * fast_exp2((max - largest) * log2_e) : 0;
       if (weight == 0) continue;  // its values may be NaN
       total += weight;
-      const u32 pairs[] = {values[i].x, values[i].y, values[i].z, values[i].w};
+      const Eight value = unpack_eight<T>(values[i]);
 #pragma unroll
-      for (int p = 0; p < 4; ++p) {
-        const float2 value = unpack<T>(pairs[p]);
-        sums[2 * p] += weight * value.x, sums[2 * p + 1] += weight * value.y;
-      }
+      for (int c = 0; c < 8; ++c) sums.at[c] += weight * value.at[c];
     }
     if ((first += batch * lanes) >= params.ranks) break;
     load_batch(first);
   }
-  const auto plus = [](float a, float b) { return a + b; };
-  total = across_lanes(total, stride, plus);
+  across_lanes(stride, [&](auto others) {
+    total += others(total);
 #pragma unroll
-  for (float& sum : sums) sum = across_lanes(sum, stride, plus);
+    for (float& sum : sums.at) sum += others(sum);
+  });
   if (first_rank != 0 || wanted >= all) return;
 
   const float f = total == 0 ? 0 : __fdividef(scale, total + fast_exp2((sink - largest) * log2_e));
-  const auto pair = [&](int p) { return pack<T>(sums[2 * p] * f, sums[2 * p + 1] * f); };
-  u16* out = params.out + offset(params.out_strides, 0) + channel;
-  *reinterpret_cast<uint4*>(out) = {pair(0), pair(1), pair(2), pair(3)};
+#pragma unroll
+  for (float& sum : sums.at) sum *= f;
+  store_eight(reinterpret_cast<T*>(params.out + offset(params.out_strides, 0) + channel), sums);
   if (params.out_stats && channel == 0) params.out_stats[row] = {largest, total};
 }
 

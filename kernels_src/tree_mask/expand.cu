@@ -33,7 +33,8 @@ struct Request {
   INLINE Request(const Params& params, int index) {
     q_len = clamp(params.q_lens[index], 0, params.max_q);
     kv_len = max(params.kv_lens[index], 0);
-    first_sparse = clamp(params.first_sparse ? params.first_sparse[index] : kv_len - q_len, 0, kv_len);
+    first_sparse = params.first_sparse ? params.first_sparse[index] : kv_len - q_len;
+    first_sparse = clamp(first_sparse, 0, kv_len);
     first_step = first_sparse / params.step_kv;
     q_steps = ceil_div(q_len * params.group_size, params.step_q);
     kv_steps = ceil_div(kv_len, params.step_kv) - first_step;
@@ -44,7 +45,8 @@ struct Request {
   // The 32 keys from `key` on, for a token that sees these drafts.
   INLINE u32 seen(u64 drafts, u32 key) const {
     const int dense = first_sparse - key;
-    const u32 sparse = dense >= 32 || dense <= -64 ? 0 : dense >= 0 ? drafts << dense : drafts >> -dense;
+    const u32 sparse =
+        dense >= 32 || dense <= -64 ? 0 : dense >= 0 ? drafts << dense : drafts >> -dense;
     return (low_bits(dense) | sparse) & low_bits(min(kv_len - first_sparse, q_len) + dense);
   }
 };
@@ -68,7 +70,8 @@ INLINE i64 steps_before(const Params& params, int request) {
   i64 steps = 0;
   for (int r = threadIdx.x; r < request; r += threads) steps += Request(params, r).steps();
 #pragma unroll
-  for (int lanes = 1; lanes < warp_size; lanes *= 2) steps += __shfl_xor_sync(whole_warp, steps, lanes);
+  for (int lanes = 1; lanes < warp_size; lanes *= 2)
+    steps += __shfl_xor_sync(whole_warp, steps, lanes);
   if (lane_id() == 0) of_warp[threadIdx.x / warp_size] = steps;
   __syncthreads();
   steps = 0;

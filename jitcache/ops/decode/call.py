@@ -157,7 +157,7 @@ def _run(
     stream = torch._C._cuda_getCurrentRawStream(device)
     memory, counters = plan.scratch.addresses(stream)
     if append:
-        qkv = _PACKED_QKV.pack(q_address, require_aligned("bias", bias_address, 4), append.sizes)
+        qkv = _PACKED_QKV.pack(q_address, require_aligned("bias", bias_address), append.sizes)
         rotated = append.allocate_q()
         q_address = rotated.data_ptr()
 

@@ -17,7 +17,7 @@ ATTENTION = Kernel(
     name="decode_attention",
     constants={
         "block": f"{_CONFIG}::threads",
-        "smem": f"sizeof(jc::decode::Shared<{_CONFIG}>)",
+        "smem": f"jc::decode::launch_shared_bytes<{_CONFIG}>",
         "tma": f"{_CONFIG}::tma",
         "box_tokens": f"{_CONFIG}::tile_tokens",
         "box_channels": f"{_CONFIG}::Tile::slab_columns",
@@ -29,10 +29,7 @@ APPEND = Kernel(
     KERNELS_SRC / "decode" / "append.cu",
     "jc::decode::append<{dtype}, {kv_dtype}>",
     name="append_kv",
-    constants={
-        "block": "jc::decode::append_threads",
-        "heads_per_thread": "jc::decode::heads_per_thread",
-    },
+    constants={"block": "jc::decode::append_threads", "channels": "jc::decode::append_channels"},
 )
 
 MOST_DRAFTS = 64

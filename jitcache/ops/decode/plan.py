@@ -14,12 +14,12 @@ from ..kv_cache import CacheLayout, cache_layout
 from ..rope import NO_ROPE
 from ..rules import require_known
 from ..scratch import Scratch, shared_scratch
-from ..tensors import Spec, allocator, dense, require_one_gpu, specialize
+from ..tensors import Spec, allocator, dense, require_one_gpu, sm_count, specialize
 from .config import APPEND, ATTENTION, DecodeConfig, choose_config
 from .features import Extras, Features, Options, count_drafts, find_beams, find_cyclic_window
 
 SIZES = struct.Struct("@4q 8i f 5i q")  # Params from `q_strides` to `indirection_stride`
-QKV_SIZES = struct.Struct("@q 3i 4x")  # PackedQkv from `stride` on
+QKV_SIZES = struct.Struct("@q 4i")  # PackedQkv from `stride` on
 
 Allocate = Callable[[], torch.Tensor]
 
@@ -97,7 +97,7 @@ def plan_decode(
     box = (constants["box_tokens"], constants["box_channels"]) if constants["tma"] else None
     blocks_per_head = -(-group_size * max_q // config.rows)
     columns = cache.kv_heads * blocks_per_head
-    rows = max(1, torch.cuda.get_device_properties(q.device).multi_processor_count // columns)
+    rows = max(1, sm_count(q.device) // columns)
     sizes = SIZES.pack(
         *q.strides[:2],
         *out.strides[:2],
@@ -182,7 +182,12 @@ def _plan_append(
 ) -> Append:
     function = specialize(APPEND, q.device, config.for_append())
     constants, heads = function.cubin.constants, q.shape[1]
-    groups = -(-(heads + 2 * cache.kv_heads) // constants["heads_per_thread"])
-    blocks = -(-groups * cache.head_dim // (2 * constants["block"]))
-    sizes = QKV_SIZES.pack(qkv.strides[0], heads, cache.kv_heads, cache.head_dim)
-    return Append(function, (slots, blocks), allocator(q), sizes, rope)
+    all_heads = heads + 2 * cache.kv_heads
+    # As many blocks as run at once, since a second wave would hold the attention back.
+    blocks = max(1, 2 * sm_count(q.device) // max(slots, 1))
+    least, most = (
+        size // cache.head_dim for size in (8 * constants["block"], constants["channels"])
+    )
+    heads_per_block = min(max(-(-all_heads // blocks), least), most)
+    sizes = QKV_SIZES.pack(qkv.strides[0], heads, cache.kv_heads, cache.head_dim, heads_per_block)
+    return Append(function, (slots, -(-all_heads // heads_per_block)), allocator(q), sizes, rope)

@@ -8,11 +8,10 @@ import torch
 
 from ...runtime.function import Function
 from ..tensors import Spec, allocator, dense, require_one_gpu, specialize
-from .config import MERGE, choose_config
+from .config import MERGE, MOST_RANKS, choose_config
 
 SIZES = struct.Struct("@9q 5I 4x")  # Params from `output_strides` on
 
-_MOST_RANKS = 256
 _MOST_LANES = 8
 _PIECE = 8  # channels
 
@@ -34,8 +33,8 @@ def plan_merge(
     out: Spec | None,
     out_stats: Spec | None,
 ) -> Plan:
-    config = choose_config(outputs.dtype)
     ranks, tokens, heads, head_dim = _measure(outputs, stats)
+    config = choose_config(outputs.dtype, ranks)
     pieces = head_dim // _PIECE
     outputs.require(tokens * heads * pieces < 2**31, "have under 2^34 elements for each rank")
     outputs.require_aligned_rows()
@@ -52,9 +51,8 @@ def plan_merge(
     require_one_gpu(outputs, stats, sinks, out, out_stats)
 
     function = specialize(MERGE, outputs.device, config)
-    constants = function.cubin.constants
-    lane_shift = (min(-(-ranks // constants["batch"]), _MOST_LANES) - 1).bit_length()
-    blocks = -(-(tokens * heads * pieces << lane_shift) // constants["block"])
+    lane_shift = (min(-(-ranks // config["batch"]), _MOST_LANES) - 1).bit_length()
+    blocks = -(-(tokens * heads * pieces << lane_shift) // function.cubin.constants["block"])
     flat = len(outputs.shape) == 3
     sizes = SIZES.pack(
         *outputs.strides[:2],
@@ -73,7 +71,7 @@ def _measure(outputs: Spec, stats: Spec) -> tuple[int, int, int, int]:
         len(outputs.shape) in (3, 4), "be [ranks, tokens, heads * D] or [ranks, tokens, heads, D]"
     )
     ranks, tokens, *head_axes = outputs.shape
-    outputs.require(1 <= ranks <= _MOST_RANKS, f"have 1 to {_MOST_RANKS} ranks")
+    outputs.require(1 <= ranks <= MOST_RANKS, f"have 1 to {MOST_RANKS} ranks")
     stats.require(
         len(stats.shape) == 4 and stats.shape[2] > 0, f"be float32 [{ranks}, {tokens}, heads, 2]"
     )
