@@ -1,12 +1,12 @@
 """Each feature of decode attention and the generation step on the GPU, alone and in pairs."""
 
-import itertools
 import random
 
 import pytest
 import torch
 from decode_cases import AWKWARD, E4M3, LAYOUTS, make_case
 from decode_reference import run
+from pairwise import pairwise
 
 from jitcache.ops import Rope, decode_attention
 
@@ -62,20 +62,6 @@ def test_without_tma(layout, kv_dtype, as_ampere):
     run(make_case(AWKWARD, kv_dtype=kv_dtype, layout=layout, step=True))
 
 
-def pairwise(axes, allowed, seed):
-    """Greedily choose rows until every allowed pair of values has been in one."""
-    rng = random.Random(seed)
-    draws = ({name: rng.choice(values) for name, values in axes.items()} for _ in range(1500))
-    candidates = [
-        (row, set(itertools.combinations(row.items(), 2))) for row in filter(allowed, draws)
-    ]
-    missing = set().union(*(pairs for _, pairs in candidates))
-    while missing:
-        row, pairs = max(candidates, key=lambda candidate: len(candidate[1] & missing))
-        missing -= pairs
-        yield row
-
-
 SWEEP = {
     "dtype": [torch.half, torch.bfloat16],
     "kv_dtype": [None, E4M3, torch.int8],
@@ -105,9 +91,9 @@ def allowed(row):
     return row["beams"] == 1 or not (row["drafts"] or row["cyclic_window"])
 
 
-@pytest.mark.parametrize("row", list(pairwise(SWEEP, allowed, seed=0)))
+@pytest.mark.parametrize("row", pairwise(SWEEP, allowed))
 def test_in_pairs(row, request):
-    row = {name: value for name, value in row.items() if value is not None}
+    row = dict(row)
     if row.pop("ampere"):
         request.getfixturevalue("as_ampere")
     if row["step"] or "position_shift" in row:

@@ -7,6 +7,9 @@ if TYPE_CHECKING:
     from .decode.call import decode_attention, generation_step
     from .decode.dispatch import should_use, supports
     from .helix.call import helix_merge
+    from .prefill.call import prefill_attention
+    from .prefill.mask import pack_mask
+    from .prefill.quantize import quantize_blocks
     from .rope import Rope
     from .tree_mask.call import prepare_tree_mask
 
@@ -15,7 +18,10 @@ __all__ = [
     "decode_attention",
     "generation_step",
     "helix_merge",
+    "pack_mask",
+    "prefill_attention",
     "prepare_tree_mask",
+    "quantize_blocks",
     "should_use",
     "supports",
 ]
@@ -25,7 +31,10 @@ _MODULES = {
     "decode_attention": ".decode.call",
     "generation_step": ".decode.call",
     "helix_merge": ".helix.call",
+    "pack_mask": ".prefill.mask",
+    "prefill_attention": ".prefill.call",
     "prepare_tree_mask": ".tree_mask.call",
+    "quantize_blocks": ".prefill.quantize",
     "should_use": ".decode.dispatch",
     "supports": ".decode.dispatch",
 }

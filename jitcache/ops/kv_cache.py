@@ -1,8 +1,9 @@
 """Brings every KV cache layout to the one form that kernels_src/common/kv_cache.cuh reads."""
 
+import math
 import struct
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 
@@ -16,8 +17,7 @@ _KV_CACHE = struct.Struct(f"<128s 128s Qqq ii {_HALF.size}s {_HALF.size}s 16x")
 _MAX_TOKENS = 2**30
 
 
-@dataclass(frozen=True)
-class CacheLayout:
+class CacheLayout(NamedTuple):
     """K and V as [pages, heads, tokens, channels]. A linear cache has a page for each request."""
 
     k: Spec
@@ -40,23 +40,28 @@ class CacheLayout:
     @property
     def capacity(self) -> int:
         """The slots that a request can have."""
-        return min(self.page_tokens * (self.table.shape[-1] if self.table else 1), _MAX_TOKENS)
+        pages = self.table.shape[-1] if self.table else 1
+        return min(self.page_tokens * pages, _MAX_TOKENS) if self.k.shape[0] else 0
 
-    def pack(
-        self, k_address: int, v_address: int, table_address: int, box: tuple[int, int] | None
-    ) -> bytes:
-        """Return the kernels' `KvCache`. TMA copies at most `box` tokens and channels, if used."""
+    def group_size(self, q: Spec) -> int:
+        """Return the query heads for each KV head."""
+        q.require(q.shape[-1] == self.head_dim, f"have the cache's head_dim of {self.head_dim}")
+        size, spare = divmod(q.shape[-2], self.kv_heads or 2**62)
+        q.require(size > 0 and not spare, f"have a multiple of the cache's {self.kv_heads} heads")
+        return size
+
+    def pack(self, k_address: int, v_address: int, table_address: int, tile_tokens: int) -> bytes:
+        """Return the kernels' `KvCache`. `tile_tokens` is 0 for a kernel that does not use TMA."""
         halves = [(self.k, k_address), (self.v, v_address + self.v_offset)]
-        tokens, channels = box or (0, 0)
-        table_stride, v_table_offset = 0, 0
+        tokens, table_stride, v_table_offset = tile_tokens, 0, 0
         if self.table:
-            tokens = min(tokens, self.page_tokens)
+            tokens = math.gcd(tokens, self.page_tokens)
             table_stride = self.table.strides[0]
             if len(self.table.shape) == 4:
                 table_stride = self.table.stride_across_first_two()
                 v_table_offset = self.table.strides[2]
         rows = [_pack_half(*half) for half in halves]
-        maps = [_encode(*half, tokens, channels) if box else b"" for half in halves]
+        maps = [encode_rows(spec, tokens, at) if tile_tokens else b"" for spec, at in halves]
         page_shift = self.page_tokens.bit_length() - 1
         return _KV_CACHE.pack(
             *maps, table_address, table_stride, v_table_offset, page_shift, tokens, *rows
@@ -69,8 +74,14 @@ def _pack_half(spec: Spec, address: int) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _encode(spec: Spec, address: int, tokens: int, channels: int) -> bytes:
-    box = (1, 1, tokens, channels)
+def encode_rows(spec: Spec, rows: int, address: int) -> bytes:
+    """Return the map whose box is `rows` rows of one slab of the kernels' SwizzledTile."""
+    if 0 in spec.shape:  # nothing will be copied
+        return b""
+    row_bytes = spec.shape[3] * spec.dtype.itemsize
+    slab_bytes = 128 if row_bytes > 64 else 64 if row_bytes > 32 else 32
+    box = (1, 1, rows, slab_bytes // spec.dtype.itemsize)
+    require_aligned(spec.name, address)
     return bytes(TensorMap(address, box, dtype=spec.dtype, shape=spec.shape, strides=spec.strides))
 
 
@@ -90,7 +101,7 @@ def cache_layout(
     v_offset = 0
     if v is not None:
         k.require(len(k.shape) == 4, "have 4 dimensions")
-        v.require((v.shape, v.dtype) == (k.shape, k.dtype), f"have K's dtype and shape {k.shape}")
+        v.require(v.shape[:-1] == k.shape[:-1], f"have K's shape {list(k.shape)}")
     elif two_entries:
         k.require(len(k.shape) == 4, "be a pool of 4 dimensions, as page_table has K and V entries")
         v = k
@@ -100,12 +111,11 @@ def cache_layout(
         )
         k.require_aligned_rows()
         v_offset = k.strides[1] * k.dtype.itemsize
-        k = v = _select(k, (0, 2, 3, 4))
+        k = v = k.select(0, 2, 3, 4)
     for spec in (k, v):
         spec.require_aligned_rows()
-        spec.require(0 not in spec.shape, "not be empty")
     if layout == "NHD":
-        k, v = _select(k, (0, 2, 1, 3)), _select(v, (0, 2, 1, 3))
+        k, v = k.select(0, 2, 1, 3), v.select(0, 2, 1, 3)
 
     if table is None:
         if k.shape[0] < requests:
@@ -129,8 +139,3 @@ def _check_table(table: Spec, requests: int, page_tokens: int, layout: str) -> N
     if two_entries:
         table.stride_across_first_two()
     require_page_size(page_tokens, f"kv_cache's page size as {layout}")
-
-
-def _select(spec: Spec, axes: tuple[int, ...]) -> Spec:
-    shape, strides = (tuple(values[axis] for axis in axes) for values in (spec.shape, spec.strides))
-    return spec._replace(shape=shape, strides=strides)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
@@ -10,19 +10,19 @@ from torch._C._dynamo.guards import TensorGuards
 from ..errors import UsageError
 from ..recording import forget_on_start
 from ..registry import Registry, default_registry
-from .tensors import Spec
+from .tensors import Spec, describe
 
 Plan = TypeVar("Plan")
 
 _MOST_OPTIONS = 256
 
-_absent: list[torch.Tensor] = []
+_absent: dict[int, torch.Tensor] = {}
 
 
 def absent() -> torch.Tensor:
     """Return a new stand-in, at address 0, for one optional tensor of an operator."""
-    _absent.append(torch.empty(0, device="cpu"))
-    return _absent[-1]
+    stand_in = torch.empty(0, device="cpu")
+    return _absent.setdefault(id(stand_in), stand_in)
 
 
 class PlanCache(Generic[Plan]):
@@ -35,9 +35,8 @@ class PlanCache(Generic[Plan]):
 
     def __init__(self, make: Callable[..., Plan], *names: str) -> None:
         @lru_cache(maxsize=1024)
-        def plan(registry: Registry, options: Hashable, *facts: Any) -> Plan:
-            named = zip(names, facts, strict=False)
-            return make(options, *(it and Spec(name, tuple(it[0]), *it[1:]) for name, it in named))
+        def plan(registry: Registry, options: Hashable, *specs: Spec | None) -> Plan:
+            return make(options, *specs)
 
         self._plan, self._names = plan, names
         self._latest: dict[Hashable, tuple[Registry, Callable[..., bool], Plan]] = {}
@@ -58,16 +57,11 @@ class PlanCache(Generic[Plan]):
         except TypeError as error:
             raise UsageError(f"an option has the wrong type ({error}): {options}") from None
         registry = default_registry()
-        plan = self._plan(registry, options, *map(_facts, self._names, tensors))
+        plan = self._plan(registry, options, *map(_spec_of, self._names, tensors))
         guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._latest[options] = (registry, guards.check, plan)
         return plan
 
 
-def _facts(name: str, tensor: torch.Tensor) -> tuple[Any, ...] | None:
-    if not isinstance(tensor, torch.Tensor):
-        raise UsageError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
-    device = tensor.get_device()
-    if device < 0 and any(tensor is stand_in for stand_in in _absent):
-        return None
-    return tensor.shape, tensor.stride(), tensor.dtype, device
+def _spec_of(name: str, tensor: torch.Tensor) -> Spec | None:
+    return None if id(tensor) in _absent else describe(name, tensor)

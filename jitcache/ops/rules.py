@@ -40,7 +40,9 @@ def dtype_among(name: str, value: object, *choices: str) -> str:
     found = find_dtype(value)
     if not found or found.name not in choices:
         *others, last = choices
-        raise UsageError(f"{name} must be {', '.join(others)} or {last}, not {value}")
+        raise UsageError(
+            f"{name} must be {', '.join(others)}{' or ' * bool(others)}{last}, not {value}"
+        )
     return found.name
 
 

@@ -33,12 +33,12 @@ class Spec(NamedTuple):
     def require(self, holds: bool, rule: str) -> None:
         if not holds:
             raise UsageError(
-                f"{self.name} must {rule}; it is {_describe(self.dtype, self.shape)} "
+                f"{self.name} must {rule}; it is {_spell(self.dtype, self.shape)} "
                 f"with strides {list(self.strides)}"
             )
 
     def require_shape(self, dtype: torch.dtype, *shape: int) -> None:
-        self.require((self.dtype, self.shape) == (dtype, shape), f"be {_describe(dtype, shape)}")
+        self.require((self.dtype, self.shape) == (dtype, shape), f"be {_spell(dtype, shape)}")
 
     def require_dense(self, dtype: torch.dtype, *shape: int) -> None:
         self.require_shape(dtype, *shape)
@@ -63,12 +63,23 @@ class Spec(NamedTuple):
             self.require(size == 1 or stride >= reach or 0 in self.shape, "not overlap itself")
             reach += stride * max(size - 1, 0)
 
+    def select(self, *axes: int) -> "Spec":
+        """Return the view of these dimensions, in this order."""
+        shape, strides = (tuple(it[axis] for axis in axes) for it in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
     def stride_across_first_two(self) -> int:
         """Return the stride of the first two dimensions taken as one."""
         (outer, inner), (outer_stride, inner_stride) = self.shape[:2], self.strides[:2]
         even = 1 in (outer, inner) or outer_stride == inner * inner_stride
         self.require(even, "step evenly across its first two dimensions")
         return outer_stride if inner == 1 else inner_stride
+
+
+def describe(name: str, tensor: object) -> Spec:
+    if not isinstance(tensor, torch.Tensor):
+        raise UsageError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
+    return Spec(name, tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.get_device())
 
 
 def dense(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: int) -> Spec:
@@ -79,7 +90,7 @@ def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _describe(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
+def _spell(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
     return f"{str(dtype).removeprefix('torch.')} {list(shape)}"
 
 
@@ -103,30 +114,31 @@ def sm_count(device: int) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-def specialize(kernel: Kernel, device: int, params: Mapping[str, Any]) -> Function:
+def specialize(
+    kernel: Kernel, device: int, params: Mapping[str, Any], *, hopper_only: bool = False
+) -> Function:
     """Return an operator's variant for `device`, which need not be the current one."""
     gpu = torch.cuda.get_device_properties(device)
+    if hopper_only and gpu.major != 9:
+        raise UsageError(f"{kernel.name} needs a Hopper GPU (sm_90), not the {gpu.name}")
     if not runs_on(f"sm_{gpu.major}{gpu.minor}"):
         raise UsageError(f"{kernel.name} needs sm_{OLDEST_ARCH} or later, not the {gpu.name}")
     with torch.cuda.device(device):
         return kernel.specialize(**params)
 
 
+def pack_scale(name: str, device: int, scale: float | torch.Tensor) -> bytes:
+    """Return the kernels' `Scale`: an address, or else a value."""
+    if isinstance(scale, torch.Tensor):
+        if (scale.dtype, scale.numel(), scale.get_device()) == (torch.float32, 1, device):
+            return _SCALE.pack(scale.data_ptr(), 0)
+    elif isinstance(scale, numbers.Real) and abs(scale) < _FLOAT32_MAX:
+        return _SCALE.pack(0, scale)
+    raise UsageError(f"{name} must be a finite number or one float32 on cuda:{device}")
+
+
 def pack_scales(names: tuple[str, ...], device: int, *scales: float | torch.Tensor) -> bytes:
-    """Return the kernels' `Scale` for each: an address, or else a value."""
-    packed = b""
-    for name, scale in zip(names, scales, strict=True):
-        if isinstance(scale, numbers.Real) and abs(scale) < _FLOAT32_MAX:
-            packed += _SCALE.pack(0, scale)
-        elif isinstance(scale, torch.Tensor) and (
-            scale.dtype,
-            scale.numel(),
-            scale.get_device(),
-        ) == (torch.float32, 1, device):
-            packed += _SCALE.pack(scale.data_ptr(), 0)
-        else:
-            raise UsageError(f"{name} must be a finite number or one float32 on cuda:{device}")
-    return packed
+    return b"".join(pack_scale(name, device, it) for name, it in zip(names, scales, strict=True))
 
 
 pack_float_scales = lru_cache(maxsize=1024)(pack_scales)

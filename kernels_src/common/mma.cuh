@@ -32,6 +32,12 @@ INLINE Fragment16x16 load_fragment_transposed(u32 address) {
   return f;
 }
 
+INLINE void store_fragment(u32 address, Fragment16x16 f) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(f.x), "r"(f.y), "r"(f.z), "r"(f.w)
+               : "memory");
+}
+
 INLINE u32 transpose_8x8(u32 quarter) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(quarter));
   return quarter;

@@ -126,6 +126,17 @@ INLINE uint2 widen(u32 four) {
   return pairs;
 }
 
+// Floats of one sign are ordered as their bits are.
+INLINE float warp_largest_magnitude(float magnitude) {
+  return __int_as_float(__reduce_max_sync(whole_warp, __float_as_int(magnitude)));
+}
+
+// The scale that fits values up to `magnitude` into an 8-bit type. It is never zero.
+template <class T>
+INLINE float scale_for(float magnitude) {
+  return fmaxf(magnitude / (same_type<T, i8> ? 127 : 448), 1e-30f);
+}
+
 // A factor that the caller gave as a number or as a tensor.
 struct Scale {
   const float* on_device;

@@ -56,6 +56,11 @@ class Barrier {
   u64 state;
 };
 
+// Lets TMA and wgmma see what this thread wrote to shared memory, once a barrier has followed.
+INLINE void publish_shared_writes() {
+  if constexpr (has_tma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // The barriers of a ring of buffers that producers fill and several warps drain.
 template <int Stages>
 struct Pipeline {
@@ -69,6 +74,11 @@ struct Pipeline {
     INLINE void advance() {
       if (++stage == Stages) stage = 0, lap ^= 1;
     }
+
+    INLINE Cursor next() {
+      const Cursor here = *this;
+      return advance(), here;
+    }
   };
 
   // One thread calls this, and then the block synchronises.
@@ -77,7 +87,7 @@ struct Pipeline {
       full[stage].init(producers);
       empty[stage].init(consumer_warps);
     }
-    if constexpr (has_tma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    publish_shared_writes();
   }
 
   // A producer waits for a free buffer, and gets the barrier that its copies complete on.
@@ -95,9 +105,17 @@ struct Pipeline {
 };
 
 // __syncthreads for some of a block's warps. Id 0 is __syncthreads' own.
+INLINE void named_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+INLINE void named_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 template <int Id, int Threads>
 struct WarpGroupBarrier {
-  static INLINE void sync() { asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory"); }
+  static INLINE void sync() { named_sync(Id, Threads); }
 
   // Also tells every thread whether any of them passed true.
   static INLINE bool sync_any(bool mine) {

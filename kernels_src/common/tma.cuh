@@ -19,9 +19,24 @@ struct alignas(128) TensorMap {
         "l"(this), "r"(done.address()), "l"(policy), "r"(x), "r"(y), "r"(z), "r"(w)
         : "memory");
   }
+
+  // Copies a box for each slab of a SwizzledTile, to its rows from `row` on.
+  template <class Tile>
+  INLINE void load_rows(const Tile& tile, int row, Barrier& done, u64 policy, int y, int z,
+                        int w) const {
+#pragma unroll
+    for (int slab = 0; slab < Tile::slabs; ++slab)
+      load(tile.box_address(row, slab), done, policy, slab * Tile::slab_columns, y, z, w);
+  }
 };
 
-// The L2 policy for data that is read once.
+// L2 policies: the ordinary one, and the one for data that is read once.
+INLINE u64 evict_normal() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 INLINE u64 evict_first() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -41,6 +56,7 @@ INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
 // width, each of which holds every row. The copy fills the last slab's spare columns with zeros.
 template <class T, int Rows, int Columns>
 struct alignas(1024) SwizzledTile {
+  static constexpr int rows = Rows;
   static constexpr int row_bytes = Columns * sizeof(T);
   static constexpr int slab_bytes = row_bytes > 64 ? 128 : row_bytes > 32 ? 64 : 32;
   static constexpr int slab_columns = slab_bytes / sizeof(T);
@@ -53,8 +69,16 @@ struct alignas(1024) SwizzledTile {
 
   // Where the 16 bytes from `byte` of `row` are.
   INLINE u32 address(u32 row, u32 byte) const {
-    const u32 swizzle = row * slab_bytes / 128 % (slab_bytes / 16) * 16;
-    return box_address(row, byte / slab_bytes) + (byte % slab_bytes ^ swizzle);
+    return box_address(row, byte / slab_bytes) + in_slab(row, byte);
+  }
+
+  INLINE uint4& at(u32 row, u32 byte) {
+    return reinterpret_cast<uint4&>(bytes[byte / slab_bytes][row][in_slab(row, byte)]);
+  }
+
+ private:
+  static INLINE u32 in_slab(u32 row, u32 byte) {
+    return byte % slab_bytes ^ row * slab_bytes / 128 % (slab_bytes / 16) * 16;
   }
 };
 

@@ -1,25 +1,10 @@
 // What a decode variant fixes at compile time, and what a block shares.
 #pragma once
 
+#include "../common/features.cuh"
 #include "../common/kv_cache.cuh"
 #include "../common/softmax.cuh"
 #include "params.cuh"
-
-// A variant's features are a list such as With<Window, Sinks>.
-struct Window;
-struct SoftCap;
-struct Sinks;
-struct Stats;
-struct Cyclic;
-struct PositionShift;
-struct Drafts;
-struct Beams;
-
-template <class... Features>
-struct With {
-  template <class Feature>
-  static constexpr bool has = (jc::same_type<Feature, Features> || ...);
-};
 
 namespace jc::decode {
 

@@ -39,14 +39,9 @@ class Producer {
         if (lane_id() == 0) full.arrive_expecting(bytes);
         __syncwarp();
         if (mine) {
-          const auto copy = [&](const TensorMap& map, const Tile& into, int page) {
-#pragma unroll
-            for (int slab = 0; slab < Tile::slabs; ++slab)
-              map.load(into.box_address(row, slab), full, policy, slab * Tile::slab_columns,
-                       place.token, kv_head, page);
-          };
-          copy(cache.k_map, shared.stages[cursor.stage].k, place.k_page);
-          copy(cache.v_map, shared.stages[cursor.stage].v, place.v_page);
+          const auto& [k, v] = shared.stages[cursor.stage];
+          cache.k_map.load_rows(k, row, full, policy, place.token, kv_head, place.k_page);
+          cache.v_map.load_rows(v, row, full, policy, place.token, kv_head, place.v_page);
         }
         cursor.advance();
       }

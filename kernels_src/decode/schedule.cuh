@@ -4,6 +4,7 @@
 // grid's columns are the KV heads, so the heads of a page are read at about the same time.
 #pragma once
 
+#include "../common/ragged.cuh"
 #include "history.cuh"
 #include "rows.cuh"
 
@@ -41,18 +42,18 @@ class Schedule {
     share = max(ceil_div(total, gridDim.y), least_share(longest));
     position = blockIdx.y * share;
     stop = min(total, position + share);
-    if (!done()) seek();
+    if (!done()) seeker.seek(position, params.requests, [&](int r) { return tiles_of(r); });
   }
 
   INLINE bool done() const { return position >= stop; }
 
   INLINE Segment<C> next() {
-    const Request current = request_at(request++);
+    const Request current = request_at(seeker.index++);
     const History<C> history(params, current);
-    const int start = request_start, first_tile = position - start, first_block = start / share;
-    request_start += history.tiles();
-    position = min(request_start, stop);
-    const int blocks = (request_start - 1) / share - first_block + 1;
+    const int start = seeker.start, first_tile = position - start, first_block = start / share;
+    seeker.start += history.tiles();
+    position = min(seeker.start, stop);
+    const int blocks = (seeker.start - 1) / share - first_block + 1;
     return {current, history, first_tile, position - start, first_block, blocks};
   }
 
@@ -74,21 +75,10 @@ class Schedule {
     return __float2int_ru(square * rsqrtf(square));
   }
 
-  // Finds the request that holds `position`, 32 requests a step.
-  INLINE void seek() {
-    for (int passed = warp_size; passed == warp_size; request += passed) {
-      const int mine = request + lane_id();
-      const int tiles = mine < params.requests ? tiles_of(mine) : 0;
-      const int my_stop = request_start + warp_inclusive_sum(tiles);
-      passed = __popc(__ballot_sync(whole_warp, my_stop <= position));
-      if (passed) request_start = __shfl_sync(whole_warp, my_stop, passed - 1);
-    }
-  }
-
   const Params& params;
   const Column<C> column;
   int share, position, stop;  // in tiles along the line
-  int request = 0, request_start = 0;
+  Seeker seeker;
 };
 
 }  // namespace jc::decode

@@ -19,8 +19,7 @@ ATTENTION = Kernel(
         "block": f"{_CONFIG}::threads",
         "smem": f"jc::decode::launch_shared_bytes<{_CONFIG}>",
         "tma": f"{_CONFIG}::tma",
-        "box_tokens": f"{_CONFIG}::tile_tokens",
-        "box_channels": f"{_CONFIG}::Tile::slab_columns",
+        "tile_tokens": f"{_CONFIG}::tile_tokens",
         "block_scratch": f"sizeof(jc::decode::BlockScratch<{_CONFIG}>)",
     },
 )

@@ -76,8 +76,11 @@ def plan_decode(
         (qkv or q).require(tokens == requests * max_q, rule)
 
     cache = cache_layout(k, v, page_table, layout, requests)
+    cache.k.require(0 not in cache.k.shape, "not be empty")
+    same = (cache.v.dtype, cache.v.shape) == (cache.k.dtype, cache.k.shape)
+    cache.v.require(same, "have K's dtype and head size")
     q = _q_within(qkv, extras.bias, cache) if qkv else q
-    group_size = _group_size(q, cache)
+    group_size = cache.group_size(q)
     beams = find_beams(extras.indirection, requests)
     config = choose_config(
         vars(options)
@@ -94,7 +97,7 @@ def plan_decode(
 
     function = specialize(ATTENTION, q.device, vars(config))
     constants = function.cubin.constants
-    box = (constants["box_tokens"], constants["box_channels"]) if constants["tma"] else None
+    tile_tokens = constants["tile_tokens"] if constants["tma"] else 0
     blocks_per_head = -(-group_size * max_q // config.rows)
     columns = cache.kv_heads * blocks_per_head
     rows = max(1, sm_count(q.device) // columns)
@@ -120,7 +123,7 @@ def plan_decode(
         function,
         q.device,
         (columns, rows) if requests and tokens else None,
-        lru_cache(maxsize=256)(partial(cache.pack, box=box)),  # an entry for each layer
+        lru_cache(maxsize=256)(partial(cache.pack, tile_tokens=tile_tokens)),  # for each layer
         shared_scratch(q.device, columns * rows * constants["block_scratch"], columns * rows),
         allocator(out),
         allocator(stats),
@@ -155,13 +158,6 @@ def _q_within(qkv: Spec, bias: Spec | None, cache: CacheLayout) -> Spec:
     for half in (cache.k, cache.v):
         half.require_no_overlap()
     return dense("qkv", (tokens, heads, cache.head_dim), qkv.dtype, qkv.device)
-
-
-def _group_size(q: Spec, cache: CacheLayout) -> int:
-    q.require(q.shape[2] == cache.head_dim, f"have the cache's head_dim of {cache.head_dim}")
-    size, spare = divmod(q.shape[1], cache.kv_heads)
-    q.require(size > 0 and not spare, f"have a multiple of the cache's {cache.kv_heads} heads")
-    return size
 
 
 def _results(q: Spec, out: Spec | None, dtype: torch.dtype, extras: Extras) -> tuple[Spec, Spec]:

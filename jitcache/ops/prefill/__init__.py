@@ -1,0 +1,1 @@
+"""Prefill attention, with its mask packer and its block quantiser."""

@@ -1,0 +1,80 @@
+"""`quantize_blocks`: SageAttention's 8-bit Q, K and V."""
+
+import struct
+
+import torch
+
+from ...errors import UsageError
+from ..ragged import LENGTHS, find_tokens
+from ..rules import integer
+from ..tensors import describe, require_aligned, require_one_gpu, specialize
+from .config import QUANTIZE, choose_quantizer, require_block_size
+
+_PARAMS = struct.Struct(f"@3P {LENGTHS.size}s 6q 4I")  # kernels_src/prefill/quantize.cu
+
+
+def quantize_blocks(
+    x: torch.Tensor,
+    dtype: torch.dtype,
+    block_size: int,
+    *,
+    cu_seqlens: torch.Tensor | None = None,
+    lens: torch.Tensor | None = None,
+    max_len: int | None = None,
+    out: tuple[torch.Tensor, torch.Tensor] | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantise Q, K or V with one scale for each block of a head's tokens.
+
+    Args:
+        x: 16-bit floats: ragged `[tokens, heads, D]` or padded `[requests, tokens, heads, D]`.
+        dtype: int8 or float8_e4m3fn.
+        block_size: 64, 128, 192 or 256 tokens.
+        cu_seqlens: int32 `[requests + 1]`, for a ragged x.
+        lens: int32 `[requests]`, for a padded x. Padding is not read, and becomes zeros.
+        max_len: A bound on a ragged request's length; by default all the tokens.
+        out: The values and the scales to write to.
+
+    Returns:
+        The values, in x's shape, and float32 `[requests, heads, ceil(max_len / block_size)]`: each
+        block's largest magnitude over 127 or 448, and never zero.
+    """
+    spec = describe("x", x)
+    bounds = None if cu_seqlens is None else describe("cu_seqlens", cu_seqlens)
+    counts = None if lens is None else describe("lens", lens)
+    config = choose_quantizer(spec.dtype, dtype)
+    tokens = find_tokens(spec, bounds, counts)
+    _, heads, _, head_dim = tokens.spec.shape
+    spec.require(head_dim % 8 == 0, "have a head size that is a multiple of 8")
+    if max_len is not None and not bounds:
+        raise UsageError("max_len goes with cu_seqlens")
+    longest = tokens.most if max_len is None else integer("max_len", max_len, 0)
+    shape = (tokens.requests, heads, max(-(-longest // require_block_size(block_size)), 1))
+
+    dtype = getattr(torch, config["out_dtype"])
+    values, scales = (
+        out
+        or (  # rows are padded to the 16 bytes that attention's copies need
+            x.new_empty((*x.shape[:-1], head_dim + head_dim % 16), dtype=dtype)[..., :head_dim],
+            x.new_empty(shape, dtype=torch.float32),
+        )
+    )
+    results = (describe("out's values", values), describe("out's scales", scales))
+    results[0].require_shape(dtype, *spec.shape)
+    results[0].require_no_overlap()
+    results[1].require_dense(torch.float32, *shape)
+    out_strides = find_tokens(results[0], bounds, None, 8).strides
+    require_one_gpu(spec, bounds, counts, *results)
+
+    if scales.numel():
+        lengths = (0 if it is None else it.data_ptr() for it in (cu_seqlens, lens))
+        params = _PARAMS.pack(
+            require_aligned("x", x.data_ptr()),
+            require_aligned("out's values", values.data_ptr(), 8),
+            scales.data_ptr(),
+            LENGTHS.pack(*lengths, tokens.most),
+            *(*tokens.strides, *out_strides, heads, head_dim // 8, block_size, shape[2]),
+        )
+        stream = torch._C._cuda_getCurrentRawStream(spec.device)
+        function = specialize(QUANTIZE, spec.device, config, hopper_only=True)
+        function(params, grid=scales.numel(), stream=stream, device=spec.device)
+    return values, scales

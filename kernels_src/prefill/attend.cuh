@@ -1,0 +1,168 @@
+// A consumer warpgroup: 64 queries of each work.
+//
+// A step starts the dot products of one tile and the weighted sum of the tile before, and does the
+// softmax while that sum runs. The steps run on across works, so the tensor cores never drain.
+// The warpgroups start their steps in turns, so that one's softmax meets another's products.
+#pragma once
+
+#include "rows.cuh"
+
+namespace jc::prefill {
+
+template <class C>
+class Consumer {
+  using Rescale = typename Rows<C>::Rescale;
+  static constexpr int count = C::tile_kv / 2;
+
+ public:
+  INLINE Consumer(const Params& params, Shared<C>& shared, int group)
+      : params(params), shared(shared), group(group), logits(params) {}
+
+  INLINE void run() {
+    if (!start_work()) return;
+    if (group == C::consumers - 1) pass_turn();
+    await_turn(), start_scores(), pass_turn();
+    finish_scores<0>();
+    pack_weights();
+
+    for (;;) {
+      bool add = false;
+#pragma unroll 1
+      for (; key >= first_key; add = true) {
+        rescale(step(add));
+        pack_weights();
+      }
+      Rows<C> finished = rows;
+      const auto finished_at = work_at.next();
+      const bool more = start_work();
+      if (more) {
+        step(add);
+      } else {
+        start_values(add), finish_values();
+      }
+      finished.store(params, shared.works[finished_at.stage], sums);
+      if (!more) return;
+      shared.work_ring.release(finished_at);
+      pack_weights();
+    }
+  }
+
+ private:
+  INLINE bool start_work() {
+    shared.work_ring.wait(work_at);
+    const Work& work = shared.works[work_at.stage];
+    if (work.request < 0) return false;
+    key = work.last_key, first_key = work.first_key;
+    logits.start(work);
+    rows = {};
+
+    shared.q_ring.wait(q_at);
+    if constexpr (C::q_in_registers) {
+      const int row = threadIdx.x / warp_size * 16 + lane_id() % 16;
+#pragma unroll
+      for (int s = 0; s < C::score_steps; ++s)
+        q[s] = load_fragment(shared.q[0].address(row, 32 * s + lane_id() / 16 * 16));
+      shared.q_ring.release(q_at.next());
+    }
+    return true;
+  }
+
+  INLINE Rescale step(bool add) {
+    await_turn(), start_scores(), start_values(add), pass_turn();
+    const Rescale rescale = finish_scores<1>();
+    // This is long past. Its loop keeps ptxas from putting the next wait before the exponentials.
+    shared.v_rings.ready.wait(v_at);
+    finish_values();
+    return rescale;
+  }
+
+  INLINE void await_turn() const { named_sync(2 + group, 2 * group_threads); }
+
+  INLINE void pass_turn() const {
+    named_arrive(2 + (group + 1 == C::consumers ? 0 : group + 1), 2 * group_threads);
+  }
+
+  INLINE auto& scores() {
+    if constexpr (C::integer_scores) return integers; else return x;
+  }
+
+  INLINE void start_scores() {
+    logits.fetch(key);
+    shared.k_rings.ready.wait(k_at);
+    const Descriptor queries(shared.q[q_at.stage], group * group_rows);
+    const Descriptor keys(shared.k.tiles[k_at.stage]);
+    begin_wgmmas();
+#pragma unroll
+    for (int s = 0; s < C::score_steps; ++s)
+      if constexpr (C::q_in_registers) wgmma<typename C::Query>(scores(), q[s], keys.columns(s), s);
+      else wgmma<typename C::Query>(scores(), queries.columns(s), keys.columns(s), s);
+    end_wgmmas();
+  }
+
+  template <int Later>
+  INLINE Rescale finish_scores() {
+    await_wgmmas<Later>(scores());
+    shared.k_rings.ready.release(k_at.next());
+    if (!C::q_in_registers && key == first_key) shared.q_ring.release(q_at.next());
+    if constexpr (C::integer_scores)
+#pragma unroll
+      for (int i = 0; i < count; ++i) x[i] = integers[i];
+    const float scale = logits.make(x, key);
+    const Rescale rescale = rows.weigh(x, scale, logits.v_scale);
+    pin(x);
+    key -= C::tile_kv;
+    return rescale;
+  }
+
+  INLINE void pack_weights() {
+    using Operand = typename C::V::Operand;
+#pragma unroll
+    for (int s = 0; s < C::value_steps; ++s) {
+      const float* w = &x[s * count / C::value_steps];
+      const auto two = [&](int i) -> u32 { return pack<Operand>(w[i], w[i + 1]); };
+      const auto four = [&](int i) { return two(i) | two(i + 4) << 16; };
+      if constexpr (C::narrow_weights) weights[s] = {four(0), four(2), four(8), four(10)};
+      else weights[s] = {two(0), two(2), two(4), two(6)};
+    }
+  }
+
+  INLINE void start_values(bool add) {
+    shared.v_rings.ready.wait(v_at);
+    const Descriptor values(shared.v.tiles[v_at.stage]);
+    pin(sums);
+    begin_wgmmas();
+#pragma unroll
+    for (int s = 0; s < C::value_steps; ++s)
+      wgmma<typename C::V::Operand, !C::narrow_weights>(
+          sums, weights[s], C::narrow_weights ? values.columns(s) : values.rows(s), add || s);
+    end_wgmmas();
+  }
+
+  INLINE void finish_values() {
+    await_wgmmas<0>(sums);
+    shared.v_rings.ready.release(v_at.next());
+  }
+
+  INLINE void rescale(Rescale by) {
+    if (!by.needed) return;
+#pragma unroll
+    for (int i = 0; i < C::V::channels / 2; ++i) sums[i] *= by.factors[row_half_of(i)];
+  }
+
+  const Params& params;
+  Shared<C>& shared;
+  const int group;
+  Pipeline<4>::Cursor work_at;
+  typename Pipeline<C::q_stages>::Cursor q_at;
+  typename Pipeline<C::stages>::Cursor k_at, v_at;
+  int key, first_key;  // the tile to score next, and the work's last one
+
+  LogitMaker<C> logits;
+  Rows<C> rows;
+  Fragment16x16 q[C::score_steps], weights[C::value_steps];
+  int integers[count];
+  float x[count];  // dot products, then logits, and then weights
+  Sums<C> sums;
+};
+
+}  // namespace jc::prefill

@@ -1,0 +1,92 @@
+// The two loading warps. One schedules, and copies Q and K. The other copies V.
+#pragma once
+
+#include "../common/kv_cache.cuh"
+#include "schedule.cuh"
+
+namespace jc::prefill {
+
+template <class C, class H, bool IsV>
+class Loader {
+  using Copy = typename H::Copy;
+
+ public:
+  INLINE Loader(Buffers<C, H>& buffers, Rings<C, H>& rings) : buffers(buffers), rings(rings) {}
+
+  // A lane has one box of each tile. The table is not read for boxes of no valid key.
+  INLINE void load(const KvCache& cache, const Params& params, const Work& work) {
+    const int row = lane_id() * cache.box_tokens, kv_head = work.head / params.group_size;
+    const int box_bytes = cache.box_tokens * Copy::slabs * Copy::slab_bytes;
+#pragma unroll 1
+    for (int key = work.last_key; key >= work.first_key; key -= C::tile_kv) {
+      const bool mine = row < C::tile_kv && key + row < work.valid_end &&
+                        key + row + cache.box_tokens > work.valid_begin;
+      const int owner = params.kv.bounds ? 0 : work.request;
+      const auto place = mine ? cache.locate(owner, work.kv_start + key + row) : KvCache::Place{};
+      const int bytes = __popc(__ballot_sync(whole_warp, mine)) * box_bytes;
+
+      const auto [into, landed] = acquire(IsV && !work.template has_only_valid_keys<C>(key));
+      if (lane_id() == 0) landed.arrive_expecting(bytes);
+      __syncwarp();
+      if (mine)
+        (IsV ? cache.v_map : cache.k_map)
+            .load_rows(into, row, landed, evict_normal(), place.token, kv_head,
+                       IsV ? place.v_page : place.k_page);
+    }
+  }
+
+ private:
+  struct Destination {
+    const Copy& tile;
+    Barrier& barrier;
+  };
+
+  // A tile that needs no conversion still goes to the converters if it has rows to clear.
+  INLINE Destination acquire(bool needs_clearing) {
+    if constexpr (H::converted) {
+      const auto at = copied.next();
+      return {buffers.copies[at.stage], rings.copied.acquire(at)};
+    } else {
+      const auto at = ready.next();
+      Barrier& full = rings.ready.acquire(at);
+      return {buffers.tiles[at.stage], needs_clearing ? rings.copied.acquire(copied.next()) : full};
+    }
+  }
+
+  Buffers<C, H>& buffers;
+  Rings<C, H>& rings;
+  typename Pipeline<C::stages>::Cursor ready;
+  typename Pipeline<Buffers<C, H>::copy_stages>::Cursor copied;
+};
+
+template <class C>
+INLINE void schedule_and_load_keys(const KvCache& cache, const Params& params, Shared<C>& shared) {
+  Scheduler<C> scheduler(params);
+  Loader<C, typename C::K, false> keys(shared.k, shared.k_rings);
+  typename Pipeline<C::q_stages>::Cursor q_at;
+  Pipeline<4>::Cursor work_at;
+
+  for (int ticket = blockIdx.x;; ticket = scheduler.take_ticket(), q_at.advance()) {
+    Barrier& described = shared.work_ring.acquire(work_at);
+    Work& work = shared.works[work_at.next().stage];
+    const bool found = scheduler.describe(ticket, work);
+    if (lane_id() == 0) described.arrive();
+    if (!found) return scheduler.finish();
+
+    Barrier& landed = shared.q_ring.acquire(q_at);
+    if (lane_id() == 0) {
+      landed.arrive_expecting(sizeof(shared.q[0].bytes));
+      params.q_map.load_rows(shared.q[q_at.stage], 0, landed, evict_first(),
+                             work.q.start + work.first_query, work.head, work.q.row);
+    }
+    keys.load(cache, params, work);
+  }
+}
+
+template <class C>
+INLINE void load_values(const KvCache& cache, const Params& params, Shared<C>& shared) {
+  Loader<C, typename C::V, true> values(shared.v, shared.v_rings);
+  shared.for_each_work([&](const Work& work) { values.load(cache, params, work); });
+}
+
+}  // namespace jc::prefill

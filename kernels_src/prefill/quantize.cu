@@ -1,0 +1,67 @@
+// Quantises Q, K or V with one scale for each block of a head's tokens, as SageAttention has them.
+//
+// The grid's x is a scale. A block reads its tokens twice; the second time they are in the cache.
+#include "../common/numeric.cuh"
+#include "../common/ragged.cuh"
+
+namespace jc::prefill {
+
+constexpr int quantize_threads = 256;
+
+// jitcache/ops/prefill/quantize.py packs this.
+struct QuantizeParams {
+  const u16* x;
+  u8* out;
+  float* scales;
+  Lengths lengths;
+
+  struct Strides {
+    i64 row, token, head;
+  } x_strides, out_strides;
+  u32 heads, pieces;  // a piece is 8 channels
+  u32 block_tokens, blocks;
+};
+
+template <class Input, class Output>
+__global__ void __launch_bounds__(quantize_threads)
+quantize(const __grid_constant__ QuantizeParams params) {
+  __shared__ float of_warp[quantize_threads / warp_size];
+  const u32 block = blockIdx.x % params.blocks, head = blockIdx.x / params.blocks % params.heads;
+  const Lengths::Span span = params.lengths.of(blockIdx.x / params.blocks / params.heads);
+  const int first = block * params.block_tokens;
+
+  // Padding reads as zeros.
+  const auto for_each_piece = [&](auto visit) {
+    const u32 pieces = clamp(span.extent - first, 0, params.block_tokens) * params.pieces;
+    for (u32 i = threadIdx.x; i < pieces; i += quantize_threads) {
+      const int token = first + i / params.pieces;
+      const auto offset = [&](QuantizeParams::Strides strides) {
+        return span.row * strides.row + (span.start + token) * strides.token + head * strides.head +
+               i % params.pieces * 8;
+      };
+      const auto* x = reinterpret_cast<const uint4*>(params.x + offset(params.x_strides));
+      visit(unpack_eight<Input>(token < span.length ? *x : uint4{}), offset(params.out_strides));
+    }
+  };
+
+  float largest = 0;
+  for_each_piece([&](Eight x, i64) {
+#pragma unroll
+    for (const float value : x.at) largest = fmaxf(largest, fabsf(value));
+  });
+  largest = warp_largest_magnitude(largest);
+  if (lane_id() == 0) of_warp[threadIdx.x / warp_size] = largest;
+  __syncthreads();
+#pragma unroll
+  for (const float other : of_warp) largest = fmaxf(largest, other);
+
+  const float scale = scale_for<Output>(largest);
+  if (threadIdx.x == 0) params.scales[blockIdx.x] = scale;
+  for_each_piece([&](Eight x, i64 offset) {
+#pragma unroll
+    for (float& value : x.at) value /= scale;
+    store_eight(reinterpret_cast<Output*>(params.out + offset), x);
+  });
+}
+
+}  // namespace jc::prefill

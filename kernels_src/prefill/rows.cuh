@@ -1,0 +1,117 @@
+// The softmax of a consumer thread's two rows, and the way of their results to memory.
+#pragma once
+
+#include "../common/softmax.cuh"
+#include "logits.cuh"
+
+namespace jc::prefill {
+
+template <class C>
+using Sums = float[C::V::channels / 2];
+
+template <class C>
+class Rows {
+  static constexpr int count = C::tile_kv / 2;
+
+  // e4m3 weights are lifted by 2^8, to use the type's range.
+  static constexpr float lift = C::narrow_weights ? 8 : 0;
+  // Where nobody needs the true maximum, weights may grow to 2^6 before the sums are rescaled.
+  static constexpr float slack = C::narrow_weights || C::stats ? 0 : 6;
+
+ public:
+  struct Rescale {
+    bool needed;
+    float factors[2];
+  };
+
+  // Turns `x` times `scale` into weights. Returns what the earlier weighted sums must follow.
+  INLINE Rescale weigh(float (&x)[count], float scale, float v_scale) {
+    float largest[2][2] = {{x[0], x[1]}, {x[2], x[3]}};
+#pragma unroll
+    for (int i = 4; i < count; ++i)
+      largest[row_half_of(i)][i % 2] = fmaxf(largest[row_half_of(i)][i % 2], x[i]);
+    float tops[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) tops[r] = fmaxf(largest[r][0], largest[r][1]) * scale - lift;
+
+    const auto grows = [&](int r) { return tops[r] > softmax[r].max + slack; };
+    Rescale rescale{bool(__any_sync(whole_warp, grows(0) || grows(1))), {1, 1}};
+    if (rescale.needed)
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        tops[r] = fmaxf(tops[r], __shfl_xor_sync(whole_warp, tops[r], 1));
+        tops[r] = fmaxf(tops[r], __shfl_xor_sync(whole_warp, tops[r], 2));
+        rescale.factors[r] = softmax[r].raise(grows(r) ? tops[r] : lowest_float);
+      }
+#pragma unroll
+    for (int i = 0; i < count; ++i) x[i] = softmax[row_half_of(i)].add(x[i] * scale);
+    if constexpr (C::block_scales) change_unit(v_scale, x, rescale);
+    return rescale;
+  }
+
+  INLINE void store(const Params& params, const Work& work, const Sums<C>& sums) {
+    const float scale = params.out_scale.get() * (C::block_scales ? unit : params.v_scale.get());
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      Softmax total = softmax[r];
+      total.sum += __shfl_xor_sync(whole_warp, total.sum, 1);
+      total.sum += __shfl_xor_sync(whole_warp, total.sum, 2);
+      const int query = work.first_query + own_row() + 8 * r, token = work.q.start + query;
+      const bool exists = query < work.q.extent, padding = query >= work.q.length;
+      if (padding) total = Softmax::empty();
+
+      auto* out = static_cast<typename C::Output*>(params.out) + token * params.out_strides.token +
+                  work.q.row * params.out_strides.row + work.head * params.out_strides.head;
+      const float mean = C::sinks ? total.normaliser(params.sinks[work.head]) : total.normaliser();
+      store_row(out, exists, padding, sums, r, scale * mean);
+      if (C::stats && exists && fragment_column() == 0)
+        params.stats[(i64(work.q.row) * params.q.most + token) * params.heads + work.head] =
+            Softmax{total.max + lift, total.sum * exp2f(-lift)}.statistics();
+    }
+  }
+
+ private:
+  // The sums count in the latest block's scale of V. Only one far below the largest so far, which
+  // would make them overflow, goes into the weights.
+  INLINE void change_unit(float v_scale, float (&weights)[count], Rescale& rescale) {
+    least_unit = fmaxf(least_unit, fabsf(v_scale) * 0x1p-30f);
+    const float next = fmaxf(v_scale, least_unit), factor = unit / next;
+    if (next != v_scale)
+#pragma unroll
+      for (int i = 0; i < count; ++i) weights[i] *= v_scale / next;
+    rescale = {true, {rescale.factors[0] * factor, rescale.factors[1] * factor}};
+    unit = next;
+  }
+
+  // Of each 16 channels a lane stores four neighbours, so that a row's lanes fill a sector.
+  static INLINE void store_row(typename C::Output* out, bool exists, bool padding,
+                               const Sums<C>& sums, int r, float f) {
+    using Two = Pair<typename C::Output>;
+    struct alignas(2 * sizeof(Two)) Four {
+      Two low, high;
+    };
+    const int lane = lane_id() % 4;
+#pragma unroll
+    for (int first = 0; first < C::V::channels; first += 16) {
+      const auto two = [&](int a, int b) -> Two {
+        const float* own = &sums[first / 2 + 2 * r];
+        return padding ? 0 : pack<typename C::Output>(own[a] * f, own[b] * f);
+      };
+      Four four{two(0, 4), two(1, 5)};  // a transposed V has left them so
+      int channel = first + 4 * lane;
+      if constexpr (!C::narrow_weights) {
+        const Two early = two(0, 1), late = two(4, 5);
+        const Two traded = __shfl_xor_sync(whole_warp, lane % 2 ? early : late, 1);
+        four = lane % 2 ? Four{traded, late} : Four{early, traded};
+        channel = first + lane % 2 * 8 + lane / 2 * 4;
+      }
+      if (exists && (first + 16 <= C::value_dim || channel < C::value_dim))
+        *reinterpret_cast<Four*>(out + channel) = four;
+    }
+  }
+
+  Softmax softmax[2] = {Softmax::empty(), Softmax::empty()};  // the sums are this lane's alone
+  float unit = 0, least_unit = 1e-37f;
+};
+
+}  // namespace jc::prefill
