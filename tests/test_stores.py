@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import sqlite3
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from jitcache import BundleError, CacheMiss, Kernel, Registry, UsageError
 from jitcache.arch import compatible_archs
 from jitcache.store.bundle import Bundle, write_bundle
+from jitcache.store.database import Database
 
 SCALE = "scale<{T}, {BLOCK}>"
 PARAMS = {"arch": "sm_90a", "T": "float", "BLOCK": 32}
@@ -166,3 +168,13 @@ def test_compatible_architectures():
     assert compatible_archs(8, 6)[0] == "sm_86" and compatible_archs(8, 6)[-1] == "sm_80"
     blackwell = set(compatible_archs(10, 3))
     assert {"sm_103a", "sm_100f", "sm_100"} <= blackwell and "sm_100a" not in blackwell
+
+
+def test_sql_parameters_are_plain(scale_cu, new_registry, command, monkeypatch):
+    """Python 3.12.3 takes `?1` for a name, and warns if it is given a sequence."""
+    queries, select = set(), Database.select
+    monkeypatch.setattr(Database, "select", lambda *call: queries.add(call[1]) or select(*call))
+    Kernel(scale_cu, SCALE, registry=new_registry()).compile(**PARAMS)
+    assert new_registry().lookup("scale", **PARAMS).cubin.origin == "disk"
+    command("verify")
+    assert queries and not re.search(r"[?:@$]\w", " ".join(queries))

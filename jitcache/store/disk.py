@@ -58,8 +58,8 @@ def _parse(key: str, record: bytes | None) -> Found | None:
 
 @cache
 def _query(keys: int) -> str:
-    row = "SELECT ?{0}, ifnull(CAST(value AS BLOB), x'') FROM Cache WHERE key = ?{0} AND raw = 1"
-    return " UNION ALL ".join(row.format(number + 1) for number in range(keys))
+    row = "SELECT {}, ifnull(CAST(value AS BLOB), x'') FROM Cache WHERE key = ? AND raw = 1"
+    return " UNION ALL ".join(map(row.format, range(keys)))
 
 
 class DiskStore:
@@ -182,7 +182,8 @@ class DiskStore:
         """Return the rows that exist, from one query: its locks are most of its cost."""
         if self._resting_until and time.monotonic() < self._resting_until:
             return {}
-        return dict(self._database.select(_query(len(keys)), *keys))
+        rows = self._database.select(_query(len(keys)), *keys)
+        return {keys[position]: record for position, record in rows}
 
     def _write(self, tag: str, rows: dict[str, bytes]) -> None:
         for _ in range(2):  # the second time, into the database that replaces a damaged one
