@@ -1,18 +1,21 @@
 # `make test`, `make demo` and `make bench` each set up .venv first.
 # `make test PYTHON=python` uses an environment that already has everything.
+# The S3 tests start SeaweedFS's `weed`: from PATH, or else installed here with micromamba or conda.
 # TORCH names the build to install, such as TORCH=torch==2.11.0.
 
 TORCH ?= torch==2.13.0
 ifndef PYTHON
 PYTHON := .venv/bin/python
 SETUP := .venv/.ready
+S3_SERVER := $(if $(shell command -v weed),,.venv-s3/bin/weed)
 endif
 
+CONDA ?= $(firstword $(foreach it,micromamba mamba conda,$(shell command -v $(it))))
 BUNDLE := build/demo.bundle
 
 .PHONY: test demo bench
 
-test: $(SETUP)
+test: $(SETUP) $(S3_SERVER)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
@@ -29,5 +32,9 @@ bench: $(SETUP)
 
 .venv/.ready: pyproject.toml
 	python3 -m venv .venv
-	$(PYTHON) -m pip install -q '$(TORCH)' -e '.[dev,cu13]'
+	$(PYTHON) -m pip install -q '$(TORCH)' -e '.[dev,cu13,s3,dask]'
 	touch $@
+
+.venv-s3/bin/weed:
+	$(if $(CONDA),$(CONDA) create -q -y -p $(CURDIR)/.venv-s3 --override-channels -c conda-forge \
+		'seaweedfs>=4.18',@echo "no micromamba or conda to install SeaweedFS: the S3 tests will skip")

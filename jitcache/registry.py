@@ -19,6 +19,7 @@ from .runtime.function import Function
 from .runtime.preload import load_best
 from .settings import StrPath
 from .store import Found
+from .store.remote import Remote
 from .store.usage import Stats, UsageLog
 from .stores import Stores
 from .variant import Template, Value, Variant, canonical_params
@@ -35,6 +36,9 @@ class Registry:
     Args:
         dir: The disk cache's folder (`JITCACHE_DIR`; `~/.cache/jitcache`).
         bundles: Bundles to search, in order (`JITCACHE_BUNDLE`, a path list).
+        remote: A folder or `s3://bucket/prefix` that nodes share (`JITCACHE_REMOTE`).
+        remote_read_only: Add nothing to the remote (`JITCACHE_REMOTE_READ_ONLY`).
+        remote_timeout: Seconds that one request to it may take (`JITCACHE_REMOTE_TIMEOUT`; 5).
         frozen: Raise CacheMiss instead of compiling, and write nothing (`JITCACHE_FROZEN`).
         record: A file to add every variant to, for `jitcache prebuild` (`JITCACHE_RECORD`).
         max_size: The disk cache's cap (`JITCACHE_MAX_SIZE`; `"2GiB"`).
@@ -48,6 +52,9 @@ class Registry:
         dir: StrPath | None = None,
         *,
         bundles: StrPath | Iterable[StrPath] | None = None,
+        remote: StrPath | None = None,
+        remote_read_only: bool | None = None,
+        remote_timeout: float | None = None,
         frozen: bool | None = None,
         record: StrPath | None = None,
         max_size: int | str | None = None,
@@ -58,9 +65,13 @@ class Registry:
         self.dir = settings.cache_dir(dir)
         self.frozen = settings.flag("JITCACHE_FROZEN", frozen)
         major = settings.positive_number("JITCACHE_NVRTC", nvrtc)
+        location = settings.remote_location(remote)
+        read_only = settings.flag("JITCACHE_REMOTE_READ_ONLY", remote_read_only) or self.frozen
+        timeout = settings.positive_number("JITCACHE_REMOTE_TIMEOUT", remote_timeout) or 5
         self._stores = Stores(
             self.dir,
             settings.bundle_paths(bundles),
+            Remote(location, read_only=read_only, timeout=timeout) if location else None,
             settings.size_limit("JITCACHE_MAX_SIZE", max_size, "2GiB"),
             None if major is None else int(major),
             read_only=self.frozen,
@@ -129,6 +140,10 @@ class Registry:
         found = self._stores.by_source(best, archs, sources)
         return self._serve(found, best.template) if found else None
 
+    def _fetched(self, best: Variant, archs: Sequence[str], sources: Sources) -> Cubin | None:
+        found = self._stores.from_remote(best, archs, sources)
+        return self._serve(found, best.template) if found else None
+
     def _without_source(self, best: Variant, archs: Sequence[str]) -> Cubin:
         template = best.template
         if found := self._stores.by_recipe(best, archs):
@@ -139,13 +154,16 @@ class Registry:
         raise UsageError(f"cannot compile {best}: there is no file {template.path}")
 
     def _build(self, variant: Variant, archs: Sequence[str], sources: Sources) -> Cubin | None:
-        """Compile, unless another thread or process does so first."""
+        """Fetch or compile, unless another thread or process does so first."""
         wanted = Wanted(variant.template.name, variant.params, archs, variant.template, sources)
         if self.frozen:
+            if cubin := self._fetched(variant, archs, sources):
+                return cubin
             raise self._miss(wanted, "a frozen registry never compiles")
-        key = nvrtc.build_key(nvrtc.request_key(variant, sources), self._stores.toolchain)
+        key = self._stores.build_key(variant, sources)
         with self._stores.disk.building(key, self._limits.seconds + _STORE_SECONDS):
-            if cubin := self._stored(variant, archs, sources):
+            cubin = self._stored(variant, archs, sources) or self._fetched(variant, archs, sources)
+            if cubin:
                 return cubin
             if _log.isEnabledFor(logging.INFO):
                 _log.info("compiling %s: %s", variant, self._stores.explainer()(wanted))
@@ -162,9 +180,12 @@ class Registry:
         seconds = time.perf_counter() - start
         if not sources.unchanged():
             return None
-        _log.info("compiled %s in %.2f s", variant, seconds)
-        self._stores.disk.put(key, cubin, seconds)
-        return self._serve(Found(cubin, key, seconds), variant.template)
+        return self._keep(variant, Found(cubin, key, seconds))
+
+    def _keep(self, variant: Variant, built: Found) -> Cubin:
+        _log.info("compiled %s in %.2f s", variant, built.seconds)
+        self._stores.keep(built)
+        return self._serve(built, variant.template)
 
     def _serve(self, found: Found, template: Template | None) -> Cubin:
         """Keep, count and record a cubin on its way to the caller."""

@@ -36,6 +36,23 @@ def bundle_paths(given: StrPath | Iterable[StrPath] | None) -> list[str]:
     return [os.path.expanduser(path) for path in given if path]
 
 
+def remote_location(given: StrPath | None) -> str | None:
+    """Return an `s3://` URL or an absolute path. No error quotes a value: it may hold a secret."""
+    text = environment("JITCACHE_REMOTE") if given is None else os.fspath(given)
+    if re.fullmatch(r"s3://[\w.\-]+(/[\w.\-=+]+)*/?", text, re.ASCII):
+        return text.removesuffix("/")
+    if text.startswith("file:///"):
+        from urllib.parse import unquote
+
+        text = unquote(text.removeprefix("file://"))
+    if re.match(r"[^/]*:", text) or "\0" in text:
+        raise UsageError(
+            "JITCACHE_REMOTE is neither a folder nor like s3://bucket/prefix; a server's address "
+            "goes in AWS_ENDPOINT_URL, and its keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        )
+    return os.path.abspath(os.path.expanduser(text)) if text else None
+
+
 def host_name() -> str | None:
     name = environment("JITCACHE_HOST")
     if name and not re.fullmatch(r"\w[\w.\-]*", name):

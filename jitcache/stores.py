@@ -1,4 +1,4 @@
-"""A registry's bundles and disk cache, and the order in which they are searched."""
+"""A registry's bundles, disk cache and remote, and the order in which they are searched."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -15,6 +15,7 @@ from .store import Found
 from .store.bundle import Bundle
 from .store.disk import DiskStore
 from .store.location import host_folder
+from .store.remote import Remote
 from .variant import Variant
 
 
@@ -25,6 +26,7 @@ class Stores:
         self,
         directory: Path,
         bundles: Sequence[str],
+        remote: Remote | None,
         max_size: int,
         nvrtc_major: int | None,
         read_only: bool,
@@ -33,7 +35,9 @@ class Stores:
         self.bundles = [Bundle(path) for path in bundles]
         self.memory: dict[str, Cubin] = {}  # by request key
         self.disk = DiskStore(self.folder, max_size, read_only=read_only)  # opens on first use
+        self.remote = remote
         self._nvrtc_major = nvrtc_major
+        self._read_only = read_only
 
     def __str__(self) -> str:
         return ", ".join(bundle.path for bundle in self.bundles) or f"the cache {self.folder}"
@@ -49,12 +53,41 @@ class Stores:
         except ToolchainError:
             return None
 
+    def build_key(self, variant: Variant, sources: Sources) -> str:
+        return nvrtc.build_key(nvrtc.request_key(variant, sources), self.toolchain)
+
     def by_source(self, best: Variant, archs: Sequence[str], sources: Sources) -> Found | None:
-        """Return the build of these very sources, for the first of `archs` that has one."""
+        """Return this node's build of these very sources, for the first of `archs` that has one."""
         for found in self._candidates(best, archs, sources):
             if sources.still_has(found.cubin.computed_includes):
                 return _named(found, best.template.name)
         return None
+
+    def from_remote(self, best: Variant, archs: Sequence[str], sources: Sources) -> Found | None:
+        """Like `by_source`, for the remote. A hit is kept on disk."""
+        if not self.remote or not self.installed_toolchain:
+            return None
+        for arch in archs:
+            found = self.remote.get(self.build_key(best.for_arch(arch), sources))
+            if found and sources.still_has(found.cubin.computed_includes):
+                found = _named(found, best.template.name)
+                if not self._read_only:
+                    self.disk.put(found.key, found.cubin, found.seconds)
+                return found
+        return None
+
+    def keep(self, built: Found) -> None:
+        """Store a new build, for this node and for the others."""
+        self.disk.put(built.key, built.cubin, built.seconds)
+        if self.remote:
+            self.remote.put(built.key, built.cubin, built.seconds)
+
+    def share(self, cubin: Cubin) -> None:
+        """Copy the disk cache's build of this cubin to the remote, unless a sound one is there."""
+        if self.remote and not self.remote.read_only and self.installed_toolchain:
+            key = nvrtc.build_key(cubin.request, self.toolchain)
+            if (found := self.disk.get(key)) and not self.remote.get(key):
+                self.remote.put(key, found.cubin, found.seconds)
 
     def by_recipe(self, best: Variant, archs: Sequence[str]) -> Found | None:
         """Return a bundle's build of a kernel whose source is not here."""

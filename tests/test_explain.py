@@ -114,7 +114,7 @@ def test_counters_and_the_log(command, write, scale_cu, new_registry, caplog):
         registry.lookup("absent", arch="sm_80")
 
     stats = registry.stats()
-    hits = {"memory": 1, "bundle": 1, "disk": 1}
+    hits = {"memory": 1, "bundle": 1, "disk": 1, "remote": 0}
     assert stats == Stats(hits, 1, 0, 1, stats.compile_seconds, stats.saved_seconds)
     assert stats.compile_seconds > 0 and stats.saved_seconds > 0
     assert "compiling scale(BLOCK=3" in caplog.text and "parameter BLOCK is 3 here" in caplog.text

@@ -20,6 +20,7 @@ from ..runtime.frameworks import current_archs
 from ..runtime.versions import driver_version
 from ..store.bundle import Bundle
 from ..store.location import file_system
+from ..store.remote import Remote
 from .options import Bundles
 from .output import JsonFlag, finish
 from .upkeep import verify_bundle, verify_cache
@@ -44,7 +45,7 @@ class Gpu(NamedTuple):
 
 
 def doctor(bundle: Bundles = None, as_json: JsonFlag = False) -> None:
-    """Check the compiler, headers, driver, cache and bundles, and say how to mend what is wrong."""
+    """Check the compiler, headers, driver and stores, and say how to mend what is wrong."""
     findings = list(_examine(settings.bundle_paths(bundle)))
     lines = []
     for check, status, detail, fix in findings:
@@ -74,6 +75,8 @@ def _examine(bundles: list[str]) -> Iterator[Finding]:
     if gpu:
         yield _driver(gpu, registry)
     yield _cache(registry)
+    if registry._stores.remote:
+        yield _remote(registry._stores.remote, registry)
     yield from (_bundle(path, gpu) for path in bundles)
 
 
@@ -141,6 +144,23 @@ def _try_writing(registry: Registry) -> int:
         file.write(b"\0")
         lock_byte(file.fileno(), 0, 1)
     return shutil.disk_usage(existing).free
+
+
+def _remote(remote: Remote, registry: Registry) -> Finding:
+    detail = f"{remote.location}, {'only read' if remote.read_only else 'read and written'}"
+    if not registry._stores.installed_toolchain:
+        return Finding("remote", "note", f"{detail}: with no NVRTC, no entry matches", _REINSTALL)
+    try:
+        remote.probe()
+    except OSError as error:
+        fix = (
+            "install the s3 extra, and check AWS_ENDPOINT_URL, AWS_REGION and the keys"
+            if remote.location.startswith("s3://")
+            else "check that the folder is mounted, and open to this user"
+        )
+        fix += "" if remote.read_only else "; or set JITCACHE_REMOTE_READ_ONLY=1 on a reader"
+        return Finding("remote", "problem", f"{detail}: {error}", fix)
+    return Finding("remote", "ok", detail)
 
 
 def _bundle(path: str, gpu: Gpu | None) -> Finding:

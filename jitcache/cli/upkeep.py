@@ -79,14 +79,16 @@ def stats(bundle: Bundles = None, as_json: JsonFlag = False) -> None:
         disk, served = stores.disk, UsageLog(stores.folder).read().stats()
         cache = _contents(str(disk.folder), disk.size(), disk.scan(lambda _: True))
         facts = {**asdict(served), "cache": cache | {"max_size": disk.max_size}, **facts}
+        facts["remote"] = remote = stores.remote.location if stores.remote else None
         held = [*held, cache]
         usage = {
             "cap": decimal(disk.max_size),
+            "remote": remote or "",
             "hits": pairs(served.hits),
             "compiles": f"{served.compiles} in {served.compile_seconds:.1f} s",
             "failures": str(served.failures),
             "misses": f"{served.misses} that raised CacheMiss",
-            "time saved": f"{served.saved_seconds:.1f} s by disk hits",
+            "time saved": f"{served.saved_seconds:.1f} s by disk and remote hits",
         }
     rows = [_contents_rows(contents) for contents in held]
     rows[-1] |= usage

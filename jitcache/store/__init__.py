@@ -6,7 +6,7 @@ from ..cubin import Cubin
 
 
 class Found(NamedTuple):
-    """A cubin; and for one in the disk cache, its key there and how long it took to compile."""
+    """A cubin; and for one in a cache, its key there and how long it took to compile."""
 
     cubin: Cubin
     key: str = ""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ..cubin import NAME_BYTES, Cubin, name_key, peek_name
-from ..errors import BundleError
+from ..errors import BundleError, UsageError
 from ..variant import describe
 from .atomic import replace_file
 
@@ -122,6 +122,14 @@ class Bundle:
 
     def _damaged(self, how: str) -> BundleError:
         return BundleError(f"bundle {self.path} is damaged: {how}; copy or build it again")
+
+
+def check_target(bundle: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse, before any work is done, a path that a bundle must not replace."""
+    if bundle.exists() and not bundle.is_file():
+        raise UsageError(f"a bundle is one file, and {bundle} is a folder or a device")
+    if bundle.resolve() in (path.resolve() for path in inputs):
+        raise UsageError(f"the bundle would replace the input {bundle}")
 
 
 def write_bundle(path: str | os.PathLike[str], cubins: Iterable[Cubin]) -> int:

@@ -1,9 +1,7 @@
 """The node's cache of compiled variants. A failing cache is one warning; a damaged one mends."""
 
 import logging
-import struct
 import time
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -13,13 +11,12 @@ from typing import NamedTuple
 from ..cubin import NAME_BYTES, Cubin, name_key, peek_name
 from . import Found, flight
 from .database import EMPTY_BYTES, PATIENCE, Damaged, Database, Locked
+from .entry import CUBIN_OFFSET, pack, seal, unpack, unseal
 from .usage import UsageLog
 
 _log = logging.getLogger("jitcache")
 
 _NAME = "name:"  # starts the rows that lead from a name key to the latest build's key
-_SECONDS = struct.Struct("<f")
-_CRC_BYTES = 4
 _AFTER_EVICTION = 0.9  # of the cap, so that a full cache does not evict on every store
 
 
@@ -32,28 +29,8 @@ class Entry(NamedTuple):
     used: float  # when it was last stored or hit
 
 
-def _seal(key: str, payload: bytes) -> bytes:
-    """Put a CRC in front that covers the key too: a damaged index may lead to another row."""
-    return zlib.crc32(payload, zlib.crc32(key.encode())).to_bytes(_CRC_BYTES, "little") + payload
-
-
-def _unseal(key: str, record: bytes) -> bytes:
-    payload = record[_CRC_BYTES:]
-    if _seal(key, payload) != record:
-        raise ValueError("an entry fails its checksum")
-    return payload
-
-
 def _link(row: str, key: str) -> bytes:
-    return _seal(row, key.encode())
-
-
-def _parse(key: str, record: bytes | None) -> Found | None:
-    if record is None:
-        return None
-    payload = _unseal(key, record)
-    cubin = Cubin.from_bytes(payload[_SECONDS.size :], "disk")
-    return Found(cubin, key, *_SECONDS.unpack_from(payload))
+    return seal(row, key.encode())
 
 
 @cache
@@ -79,7 +56,7 @@ class DiskStore:
         row = _NAME + (name or "")
         try:
             records = self._read(key, row)
-            found = _parse(key, records.get(key))
+            found = unpack(key, records.get(key), "disk")
             if found and name and not self._read_only and records.get(row) != _link(row, key):
                 self._write(key, {row: _link(row, key)})
             return found
@@ -95,13 +72,12 @@ class DiskStore:
         """Return the build that was last stored or hit under this name key."""
         row, key = _NAME + name, ""
         with self._tolerating_failure(), suppress(ValueError):  # a hit by source mends the row
-            key = _unseal(row, self._read(row).get(row, b"")).decode()
+            key = unseal(row, self._read(row).get(row, b"")).decode()
         return self.get(key) if key else None
 
     def put(self, key: str, cubin: Cubin, seconds: float) -> None:
-        record = _seal(key, _SECONDS.pack(seconds) + cubin.to_bytes())
         row = _NAME + name_key(cubin.name, cubin.params, cubin.arch)
-        self._write(key, {key: record, row: _link(row, key)})
+        self._write(key, {key: pack(key, cubin, seconds), row: _link(row, key)})
         if self.size() > self.max_size:
             with self._tolerating_failure():
                 entries = self.entries()
@@ -134,7 +110,7 @@ class DiskStore:
         rows = self._database.select(
             "SELECT CAST(key AS TEXT), CAST(substr(value, ?, ?) AS BLOB), length(value), "
             "CAST(store_time AS REAL) FROM Cache WHERE CAST(key AS TEXT) NOT LIKE ?",
-            1 + _CRC_BYTES + _SECONDS.size,
+            1 + CUBIN_OFFSET,
             NAME_BYTES,
             f"{_NAME}%",
         )
@@ -170,7 +146,7 @@ class DiskStore:
         faults = {}
         for entry in self.entries():
             try:
-                _parse(entry.key, self._read(entry.key).get(entry.key))
+                unpack(entry.key, self._read(entry.key).get(entry.key), "disk")
             except ValueError as error:
                 faults[entry.key] = str(error)
         return faults
@@ -201,7 +177,7 @@ class DiskStore:
         """Some damage lets a write succeed and still be lost; that must not go on for ever."""
         try:
             for key, record in self._read(*keys).items():
-                _unseal(key, record)
+                unseal(key, record)
         except ValueError:
             raise Damaged("it does not return what was stored") from None
 

@@ -12,18 +12,19 @@ from pathlib import Path
 _FOLD_BYTES = 256 * 1024
 _MOST_KEYS = 50_000
 _KEY = 16  # characters of a key that are kept
+_TIERS = ("memory", "bundle", "disk", "remote")
 
 
 @dataclass
 class Stats:
     """How requests were served. A repeated `specialize` or `lookup` is not a request."""
 
-    hits: dict[str, int] = field(default_factory=lambda: {"memory": 0, "bundle": 0, "disk": 0})
+    hits: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_TIERS, 0))
     compiles: int = 0
     failures: int = 0  # compiles that gave no cubin
     misses: int = 0  # requests that ended in CacheMiss
     compile_seconds: float = 0.0
-    saved_seconds: float = 0.0  # what the disk hits once took to compile
+    saved_seconds: float = 0.0  # what the disk and remote hits once took to compile
 
     def add(self, event: str, seconds: float = 0.0, count: int = 1) -> None:
         if event in self.hits:
