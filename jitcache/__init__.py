@@ -3,6 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
+from .build.api import prebuild
 from .cubin import Cubin
 from .errors import (
     BundleError,
@@ -36,6 +37,7 @@ __all__ = [
     "UsageError",
     "default_registry",
     "lookup",
+    "prebuild",
     "preload",
     "record",
     "set_default_registry",

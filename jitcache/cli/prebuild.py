@@ -1,5 +1,6 @@
 """`jitcache prebuild` and `jitcache merge`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,9 +9,10 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from ..build import prebuild as build
 from ..build.audit import audit
+from ..build.cluster import dask_executor
 from ..errors import UsageError
 from ..registry import Registry
-from ..store.bundle import Bundle, write_bundle
+from ..store.bundle import Bundle, check_target, write_bundle
 from .options import SourceRoot, open_stores
 from .output import JsonFlag, console, finish, print_error
 from .verdicts import verdict_facts, verdict_text
@@ -34,6 +36,9 @@ def prebuild(
     ] = False,
     jobs: Annotated[
         int | None, typer.Option("-j", "--jobs", min=1, help="Compiles at once; one per core.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Compile on this Dask cluster.")
     ] = None,
     source_root: SourceRoot = None,
     model: Annotated[list[Path] | None, _for_model("A Hugging Face config.json")] = None,
@@ -66,8 +71,10 @@ def prebuild(
         raise UsageError(
             "--tp, --dtype, --kv-dtype, --page-size, --max-q and --context-parallel go with --model"
         )
+    if check and scheduler is not None:
+        raise UsageError("--check builds nothing, so it takes no --scheduler")
     if bundle and not check:
-        _check_target(bundle, [*(files or ()), *(model or ())])
+        check_target(bundle, [*(files or ()), *(model or ())])
     inputs = gather(files or (), arch or (), source_root, model or (), serving)
     for name, target in sorted({(it.template.name, it.arch) for it in inputs.skipped}):
         typer.echo(f"note: {name} has no kernel for {target}, and is left out there", err=True)
@@ -76,7 +83,7 @@ def prebuild(
     if check:
         _check(inputs, bundle, as_json)
     else:
-        _build(inputs, bundle, jobs, as_json)
+        _build(inputs, bundle, jobs, scheduler, as_json)
 
 
 def merge(
@@ -85,25 +92,25 @@ def merge(
     as_json: JsonFlag = False,
 ) -> None:
     """Join bundles, of other kernels or other architectures, into one."""
-    _check_target(output, [])
+    check_target(output)
     entries = write_bundle(output, [cubin for path in bundles for cubin in Bundle(path)])
     finish({"bundle": str(output), "entries": entries}, f"{entries} in {output}", as_json)
 
 
-def _check_target(bundle: Path, inputs: list[Path]) -> None:
-    if bundle.exists() and not bundle.is_file():
-        raise UsageError(f"a bundle is one file, and {bundle} is a folder or a device")
-    if bundle.resolve() in (path.resolve() for path in inputs):
-        raise UsageError(f"the bundle would replace the input {bundle}")
-
-
-def _build(inputs: "Inputs", bundle: Path | None, jobs: int | None, as_json: bool) -> None:
+def _build(
+    inputs: "Inputs", bundle: Path | None, jobs: int | None, scheduler: str | None, as_json: bool
+) -> None:
     registry = Registry(bundles=(), frozen=False, record="")
     stderr = console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=stderr, disable=not stderr.is_terminal) as progress:
+    with (
+        nullcontext() if scheduler is None else dask_executor(scheduler) as executor,
+        Progress(*columns, console=stderr, disable=not stderr.is_terminal) as progress,
+    ):
         task = progress.add_task("Building", total=len(inputs.variants))
-        outcome = build.prebuild(inputs.variants, registry, jobs, lambda: progress.advance(task))
+        outcome = build.prebuild(
+            inputs.variants, registry, jobs, lambda: progress.advance(task), executor
+        )
 
     failures: list[dict[str, Any]] = [{"error": str(fault)} for fault in inputs.faults]
     for it, error in outcome.failures:
@@ -113,10 +120,12 @@ def _build(inputs: "Inputs", bundle: Path | None, jobs: int | None, as_json: boo
     cached = len(outcome.cubins) - outcome.compiled
     counts = {"compiled": outcome.compiled, "cached": cached, "failed": len(failures)}
     summary = ", ".join(f"{count} {what}" for what, count in counts.items())
+    summary += "" if scheduler is None else f"; {outcome.by_workers} by the cluster"
     written = str(bundle) if bundle and outcome.cubins else None
     if written:
         summary += f"; {write_bundle(written, outcome.cubins)} in {written}"
     facts = {**counts, "skipped": len(inputs.skipped), "bundle": written, "failures": failures}
+    facts |= {} if scheduler is None else {"by_cluster": outcome.by_workers}
     finish(facts, summary, as_json, failed=bool(failures))
 
 

@@ -143,9 +143,12 @@ class Sources:
                         late._include(os.path.relpath(path, root), self.roots)
         return late
 
+    def contents(self) -> dict[str, bytes]:
+        """Return the files that were found, by absolute path."""
+        return {path: content for path, content in self._probed.items() if content is not None}
+
     def folders(self) -> set[str]:
-        found = (path for path, content in self._probed.items() if content is not None)
-        return {*self.roots, *map(os.path.dirname, found)}
+        return {*self.roots, *map(os.path.dirname, self.contents())}
 
     def cleaned_headers(self) -> dict[str, bytes]:
         """Return, by path, the headers from which more than a CRLF's CR had to be cleaned."""

@@ -1,0 +1,61 @@
+"""`jitcache.prebuild`."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..cubin import Cubin
+from ..errors import CompileError, UsageError
+from ..registry import Registry
+from ..settings import StrPath
+from ..store.bundle import check_target, write_bundle
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+def prebuild(
+    files: StrPath | Iterable[StrPath],
+    *,
+    archs: str | Iterable[str] = (),
+    bundle: StrPath | None = None,
+    executor: "Executor | None" = None,
+    registry: Registry | None = None,
+) -> list[Cubin]:
+    """Build the variants of manifests and records, as `jitcache prebuild` does, and return them.
+
+    If some fail, the rest are stored and bundled, and then one CompileError names every failure.
+
+    Args:
+        files: Manifests and records.
+        archs: Build for these, not the files' own.
+        bundle: Write the cubins to this file.
+        executor: Compile on its workers, which need jitcache and this NVRTC, but none of the files.
+        registry: Where to find and keep cubins; by default the environment's caches.
+    """
+    from concurrent.futures import Executor  # none of these is wanted on the cache-hit path
+
+    from .inputs import gather
+    from .prebuild import prebuild as build
+
+    if executor is not None and not isinstance(executor, Executor):
+        raise UsageError(
+            f"executor is a {type(executor).__name__}, and no concurrent.futures.Executor; "
+            "of a Dask client, pass client.get_executor()"
+        )
+    paths = [Path(path) for path in ([files] if isinstance(files, str | os.PathLike) else files)]
+    if not paths:
+        raise UsageError("name a manifest or a record")
+    if bundle:
+        check_target(Path(bundle), paths)
+    inputs = gather(paths, [archs] if isinstance(archs, str) else list(archs))
+    registry = registry or Registry(bundles=(), frozen=False, record="")
+    outcome = build(inputs.variants, registry, executor=executor)
+    if bundle and outcome.cubins:
+        write_bundle(bundle, outcome.cubins)
+    if errors := [*inputs.faults, *(error for _, error in outcome.failures)]:
+        heading = f"{len(errors)} of {len(errors) + len(outcome.cubins)} variants failed:"
+        logs = (error.log for error in errors if isinstance(error, CompileError))
+        raise CompileError("\n".join([heading, *map(str, errors)]), "\n".join(logs))
+    return outcome.cubins
