@@ -38,7 +38,8 @@ def manifest(blocks=(32, 64), archs=("sm_90a",), more=""):
 def _real_cubin():
     with tempfile.TemporaryDirectory() as folder:  # not in the cache of the test that comes first
         source = "template <int N> __global__ void k() {}"
-        kernel = Kernel.from_source(source, "k<{N}>", registry=Registry(folder, bundles=()))
+        registry = Registry(folder, bundles=(), remote="")
+        kernel = Kernel.from_source(source, "k<{N}>", registry=registry)
         return kernel.compile(arch="sm_80", N=0)
 
 

@@ -59,7 +59,11 @@ class Cluster:
         self._quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         file = folder / "scheduler.json"
         command = ("scheduler", "--port", 0, "--scheduler-file", file, *LOOPBACK)
-        self.scheduler = spawn("-m", "dask", *command, popen=self._quiet, TMPDIR=folder)
+        (folder / "bare").mkdir()
+        (folder / "bare/jitcache.py").write_text("raise ImportError('No module named jitcache')")
+        self.no_jitcache = {"PYTHONPATH": os.pathsep.join([str(folder / "bare"), *sys.path])}
+        env = {"TMPDIR": folder, **self.no_jitcache}
+        self.scheduler = spawn("-m", "dask", *command, popen=self._quiet, **env)
         wait_for(lambda: file.exists() and file.read_text().rstrip().endswith("\n}"))
         self.address = json.loads(file.read_text())["address"]
 
@@ -169,9 +173,8 @@ def test_a_worker_with_another_compiler_is_detected(
     assert f"it has NVRTC {major}.99.1" in warning and toolchain.description in warning
 
 
-def test_a_worker_without_jitcache(cluster, start_build, project, local_bundle, write):
-    blocker = write("bare/jitcache.py", "raise ModuleNotFoundError('No module named jitcache')")
-    worker = cluster.add_worker(PYTHONPATH=os.pathsep.join([str(blocker.parent), *sys.path]))
+def test_a_worker_without_jitcache(cluster, start_build, project, local_bundle):
+    worker = cluster.add_worker(**cluster.no_jitcache)
     counts, stderr, bundle = start_build(project)()
     assert (counts, bundle) == ((4, 0), local_bundle(project))
     assert stderr.count("No module named jitcache") == 1 and worker.poll() is None

@@ -316,7 +316,7 @@ class Troubled(BaseHTTPRequestHandler):
 
 @pytest.mark.parametrize(
     ("name", "timeout", "cause"),
-    [("silent", 0.5, "no answer"), ("trickling", 0.5, "no answer"), ("echoing", 120, "SlowDown")],
+    [("silent", 0.5, "no answer"), ("trickling", 0.5, "no answer"), ("echoing", 120, "answered")],
 )
 def test_a_server_in_trouble(name, timeout, cause, no_server, setenv, assert_survives):
     with ThreadingHTTPServer(("127.0.0.1", 0), Troubled) as server:
