@@ -2,15 +2,14 @@
 
 import math
 import struct
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
 from ..errors import UsageError
-from ..runtime.tensormap import TensorMap
 from .rules import require_page_size
 from .tensors import Spec, require_aligned
+from .tiles import encode_rows
 
 _HALF = struct.Struct("<Q4q")
 _KV_CACHE = struct.Struct(f"<128s 128s Qqq ii {_HALF.size}s {_HALF.size}s 16x")
@@ -71,18 +70,6 @@ class CacheLayout(NamedTuple):
 def _pack_half(spec: Spec, address: int) -> bytes:
     strides = (stride * spec.dtype.itemsize for stride in spec.strides[:3])
     return _HALF.pack(require_aligned(spec.name, address), *strides, spec.shape[0])
-
-
-@lru_cache(maxsize=1024)
-def encode_rows(spec: Spec, rows: int, address: int) -> bytes:
-    """Return the map whose box is `rows` rows of one slab of the kernels' SwizzledTile."""
-    if 0 in spec.shape:  # nothing will be copied
-        return b""
-    row_bytes = spec.shape[3] * spec.dtype.itemsize
-    slab_bytes = 128 if row_bytes > 64 else 64 if row_bytes > 32 else 32
-    box = (1, 1, rows, slab_bytes // spec.dtype.itemsize)
-    require_aligned(spec.name, address)
-    return bytes(TensorMap(address, box, dtype=spec.dtype, shape=spec.shape, strides=spec.strides))
 
 
 def cache_layout(

@@ -9,10 +9,15 @@ struct BlockScales;
 struct CustomMask;
 struct Cyclic;
 struct Drafts;
+struct Gated;
+struct Nvfp4;
+struct Paired;
 struct PositionShift;
+struct Routed;
 struct Sinks;
 struct SoftCap;
 struct Stats;
+struct TokensOnN;
 struct Window;
 
 template <class... Features>

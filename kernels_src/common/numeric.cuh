@@ -31,13 +31,20 @@ INLINE float fast_tanh(float x) { return 1 - __fdividef(2, fast_exp2(2 * log2_e 
 
 // Two values of T, the first in the low bits.
 template <class T>
-using Pair = typename Choose<sizeof(T) == 1, u16, u32>::type;
+using Pair =
+    typename Choose<sizeof(T) == 1, u16, typename Choose<sizeof(T) == 2, u32, float2>::type>::type;
+
+// What holds one value of T.
+template <class T>
+using Bits = typename Choose<sizeof(T) == 1, u8, typename Choose<sizeof(T) == 2, u16, T>::type>::type;
 
 // Rounds to the nearest, ties to even. The 8-bit types saturate.
 template <class T>
 INLINE Pair<T> pack(float low, float high) {
   Pair<T> pair;
-  if constexpr (same_type<T, f16>) {
+  if constexpr (same_type<T, float>) {
+    pair = {low, high};
+  } else if constexpr (same_type<T, f16>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else if constexpr (same_type<T, bf16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -50,6 +57,18 @@ INLINE Pair<T> pack(float low, float high) {
     pair = T(low).__x | T(high).__x << 8;
   }
   return pair;
+}
+
+template <class T>
+INLINE Bits<T> bits_of(float value) {
+  if constexpr (same_type<T, float>) return value; else return pack<T>(value, 0);
+}
+
+template <class T>
+INLINE u32 multiply_pairs(u32 a, u32 b) {
+  if constexpr (same_type<T, f16>) asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("mul.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 template <class T>
@@ -74,6 +93,20 @@ INLINE void store_four(T* destination, float4 values) {
 
 struct Eight {
   float at[8];
+
+  INLINE float largest_magnitude() const {
+    float largest = 0;
+#pragma unroll
+    for (const float value : at) largest = fmaxf(largest, fabsf(value));
+    return largest;
+  }
+
+  INLINE Eight over(float divisor) const {
+    Eight quotients = *this;
+#pragma unroll
+    for (float& value : quotients.at) value /= divisor;
+    return quotients;
+  }
 };
 
 template <class T>
@@ -118,17 +151,23 @@ INLINE uint2 widen(u32 four) {
     const auto convert = [&](int pair) {
       u32 x = spread(four, 0, pair);
       x = (x + (x & 0x00800080)) << 7;  // the sign moves up once more: the f16 x / 256
-      asm("mul.f16x2 %0, %0, %1;" : "+r"(x) : "r"(0x5c005c00));
-      return x;
+      return multiply_pairs<f16>(x, 0x5c005c00);
     };
     pairs = {convert(0), convert(1)};
   }
   return pairs;
 }
 
-// Floats of one sign are ordered as their bits are.
-INLINE float warp_largest_magnitude(float magnitude) {
-  return __int_as_float(__reduce_max_sync(whole_warp, __float_as_int(magnitude)));
+// All of a block's threads call this, once. Floats of one sign are ordered as their bits are.
+template <int Threads>
+INLINE float block_largest_magnitude(float magnitude) {
+  __shared__ int of_warp[Threads / warp_size];
+  int largest = __reduce_max_sync(whole_warp, __float_as_int(magnitude));
+  if (lane_id() == 0) of_warp[threadIdx.x / warp_size] = largest;
+  __syncthreads();
+#pragma unroll
+  for (const int other : of_warp) largest = max(largest, other);
+  return __int_as_float(largest);
 }
 
 // The scale that fits values up to `magnitude` into an 8-bit type. It is never zero.

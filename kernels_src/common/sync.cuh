@@ -17,6 +17,13 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // Arrives at this barrier's twin in a block of the cluster.
+  INLINE void arrive_in(int block) {
+    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
+                 "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()), "r"(block)
+                 : "memory");
+  }
+
   INLINE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
@@ -102,7 +109,20 @@ struct Pipeline {
     __syncwarp();
     if (lane_id() == 0) empty[at.stage].arrive();
   }
+
+  // For buffers that every block of a cluster helps to fill.
+  INLINE void release_in_cluster(Cursor at, int blocks) {
+    __syncwarp();
+    if (lane_id() < blocks) empty[at.stage].arrive_in(lane_id());
+  }
 };
+
+// Afterwards the blocks of a cluster may use each other's barriers.
+INLINE void sync_cluster() {
+  __syncwarp();
+  asm volatile("fence.mbarrier_init.release.cluster;"
+               "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
 
 // __syncthreads for some of a block's warps. Id 0 is __syncthreads' own.
 INLINE void named_sync(int id, int threads) {

@@ -20,6 +20,23 @@ struct alignas(128) TensorMap {
         : "memory");
   }
 
+  // The same to both blocks of a cluster, each at its own `destination` and `done`.
+  INLINE void load_to_pair(u32 destination, Barrier& done, int x, int y, int z, int w) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%4, %5, %6, %7}], [%2], %3;" ::"r"(destination),
+        "l"(this), "r"(done.address()), "h"(u16(0b11)), "r"(x), "r"(y), "r"(z), "r"(w)
+        : "memory");
+  }
+
+  // Copies a box out of shared memory. `await_stores` says when that may be written again.
+  INLINE void store(u32 source, int x, int y, int z, int w) const {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"
+                 " [%1, {%2, %3, %4, %5}], [%0]; cp.async.bulk.commit_group;" ::"r"(source),
+                 "l"(this), "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+  }
+
   // Copies a box for each slab of a SwizzledTile, to its rows from `row` on.
   template <class Tile>
   INLINE void load_rows(const Tile& tile, int row, Barrier& done, u64 policy, int y, int z,
@@ -29,6 +46,12 @@ struct alignas(128) TensorMap {
       load(tile.box_address(row, slab), done, policy, slab * Tile::slab_columns, y, z, w);
   }
 };
+
+// Waits until all but this thread's latest `Later` stores have read their sources.
+template <int Later>
+INLINE void await_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Later) : "memory");
+}
 
 // L2 policies: the ordinary one, and the one for data that is read once.
 INLINE u64 evict_normal() {
@@ -47,6 +70,12 @@ INLINE u64 evict_first() {
 INLINE void copy_async(u32 destination, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                "r"(source ? 16 : 0)
+               : "memory");
+}
+
+INLINE void copy_float_async(float& destination, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&destination)),
+               "l"(source), "r"(source ? 4 : 0)
                : "memory");
 }
 
@@ -72,8 +101,9 @@ struct alignas(1024) SwizzledTile {
     return box_address(row, byte / slab_bytes) + in_slab(row, byte);
   }
 
-  INLINE uint4& at(u32 row, u32 byte) {
-    return reinterpret_cast<uint4&>(bytes[byte / slab_bytes][row][in_slab(row, byte)]);
+  template <class Piece = uint4>
+  INLINE Piece& at(u32 row, u32 byte) {
+    return reinterpret_cast<Piece&>(bytes[byte / slab_bytes][row][in_slab(row, byte)]);
   }
 
  private:

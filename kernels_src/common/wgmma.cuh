@@ -29,11 +29,11 @@ INLINE void pin(Sum (&sums)[Count]) {
     else asm volatile("" : "+r"(sums[i])::"memory");
 }
 
-// Waits for `sums`, which only the latest `Later` batches follow.
-template <int Later, class Sums>
-INLINE void await_wgmmas(Sums& sums) {
+// Waits for all but the latest `Later` batches. Name the sums that are then read.
+template <int Later, class... Sums>
+INLINE void await_wgmmas(Sums&... sums) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Later) : "memory");
-  pin(sums);
+  (pin(sums), ...);
 }
 
 // Names a part of a SwizzledTile to wgmma.

@@ -101,8 +101,7 @@ append(const __grid_constant__ KvCache cache, const __grid_constant__ RotaryPara
     const bool is_k = head < first_v;
     u8* slot = is_k ? cache.k.row(place.k_page, head - qkv.heads, place.token)
                     : cache.v.row(place.v_page, head - first_v, place.token);
-#pragma unroll
-    for (float& value : x.at) value /= is_k ? k_scale : v_scale;
+    x = x.over(is_k ? k_scale : v_scale);
     if (slot) store_eight(reinterpret_cast<Cached*>(slot + first * sizeof(Cached)), x);
   }
 }

@@ -25,7 +25,6 @@ struct QuantizeParams {
 template <class Input, class Output>
 __global__ void __launch_bounds__(quantize_threads)
 quantize(const __grid_constant__ QuantizeParams params) {
-  __shared__ float of_warp[quantize_threads / warp_size];
   const u32 block = blockIdx.x % params.blocks, head = blockIdx.x / params.blocks % params.heads;
   const Lengths::Span span = params.lengths.of(blockIdx.x / params.blocks / params.heads);
   const int first = block * params.block_tokens;
@@ -45,22 +44,11 @@ quantize(const __grid_constant__ QuantizeParams params) {
   };
 
   float largest = 0;
-  for_each_piece([&](Eight x, i64) {
-#pragma unroll
-    for (const float value : x.at) largest = fmaxf(largest, fabsf(value));
-  });
-  largest = warp_largest_magnitude(largest);
-  if (lane_id() == 0) of_warp[threadIdx.x / warp_size] = largest;
-  __syncthreads();
-#pragma unroll
-  for (const float other : of_warp) largest = fmaxf(largest, other);
-
-  const float scale = scale_for<Output>(largest);
+  for_each_piece([&](Eight x, i64) { largest = fmaxf(largest, x.largest_magnitude()); });
+  const float scale = scale_for<Output>(block_largest_magnitude<quantize_threads>(largest));
   if (threadIdx.x == 0) params.scales[blockIdx.x] = scale;
   for_each_piece([&](Eight x, i64 offset) {
-#pragma unroll
-    for (float& value : x.at) value /= scale;
-    store_eight(reinterpret_cast<Output*>(params.out + offset), x);
+    store_eight(reinterpret_cast<Output*>(params.out + offset), x.over(scale));
   });
 }
 

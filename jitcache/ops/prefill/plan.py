@@ -10,11 +10,11 @@ import torch
 
 from ...errors import UsageError
 from ...runtime.function import Function
-from ..kv_cache import encode_rows
 from ..ragged import find_tokens
 from ..rules import require_known
 from ..scratch import Scratch, shared_scratch
 from ..tensors import Spec, allocator, dense, require_one_gpu, sm_count, specialize
+from ..tiles import encode_rows
 from .config import ATTENTION, choose_config
 from .features import Extras, Features, Options
 from .inputs import Batch, Inputs, find_inputs

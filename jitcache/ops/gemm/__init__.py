@@ -1,0 +1,1 @@
+"""Grouped GEMM for mixture-of-experts layers, with its quantisers."""

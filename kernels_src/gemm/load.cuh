@@ -1,0 +1,119 @@
+// The producer warps. One thread drives TMA; all of them gather routed rows and block scales.
+#pragma once
+
+#include "schedule.cuh"
+
+namespace jc::gemm {
+
+template <class C>
+class Producer {
+  using XTile = typename C::XTile;
+  static constexpr int rows_at_once = group_threads / 8;  // 8 threads copy 128 bytes
+
+ public:
+  INLINE Producer(const Params& params, Shared<C>& shared) : params(params), shared(shared) {}
+
+  INLINE void run() {
+    Schedule<C> schedule(params);
+    Pipeline<2>::Cursor work_at;
+    for (int ticket = blockIdx.x / C::cluster;; ticket += gridDim.x / C::cluster) {
+      const Work work = schedule.at(ticket);
+      if (thread() == 0) {
+        Barrier& described = shared.work_ring.acquire(work_at);
+        shared.works[work_at.next().stage] = work;
+        described.arrive();
+      }
+      __syncwarp();
+      if (work.expert < 0) break;
+      load(work);
+    }
+    // The other block of a pair signals here, so this one must outlive that.
+    for (int left = C::paired * C::stages; left--;) shared.ring.acquire(at.next());
+    if constexpr (C::threads_copy) wait_for_copies();
+  }
+
+ private:
+  static INLINE int thread() { return threadIdx.x % group_threads; }
+
+  // The row of X behind a row of the tile; -1 for none. Padding's routes are never read.
+  INLINE int source_of(const Work& work, int token) const {
+    const int row = work.first_row + token;
+    if (row >= work.stop_row) return -1;
+    const int source = C::routed ? params.route_map[row] : row;
+    return source < params.x_rows ? source : -1;
+  }
+
+  INLINE void load(const Work& work) {
+    int sources[C::tokens / rows_at_once];
+#pragma unroll
+    for (int i = 0; i < C::routed * C::tokens / rows_at_once; ++i)
+      sources[i] = source_of(work, i * rows_at_once + thread() / 8);
+    const int scaled = C::block_scales ? source_of(work, thread()) : -1;
+
+#pragma unroll 1
+    for (int step = 0; step < ceil_div(params.k, C::tile_k); ++step, at.advance()) {
+      Barrier& full = shared.ring.acquire(at);
+      if (thread() == 0) copy_tiles(work, step, full);
+      if constexpr (C::routed) gather(sources, step);
+      if constexpr (C::block_scales) copy_scales(work, scaled, step);
+      if constexpr (C::threads_copy) full.arrive_after_copies();
+      __syncwarp();
+    }
+  }
+
+  INLINE void copy_tiles(const Work& work, int step, Barrier& full) const {
+    full.arrive_expecting(C::stage_bytes - C::routed * sizeof(XTile));
+#pragma unroll
+    for (int slab = 0; slab < !C::routed * XTile::slabs; ++slab)
+      params.x_map.load(shared.x[at.stage].box_address(0, slab), full, evict_normal(),
+                        step * C::tile_k + slab * XTile::slab_columns, work.first_row, 0, 0);
+
+    const auto w = [&](int part) { return shared.w[at.stage].box_address(part * part_rows, 0); };
+    if constexpr (C::paired) {
+      const int part = blockIdx.x % 2;
+      params.w_map.load_to_pair(w(part), full, 128 * step, w_row_of<C>(params, work, part),
+                                work.expert, 0);
+    } else {
+      const u64 policy = C::tokens_on_n ? evict_first() : evict_normal();
+#pragma unroll
+      for (int part = 0; part < C::parts; ++part) {
+        const int row = w_row_of<C>(params, work, part);
+        params.w_map.load(w(part), full, policy, 128 * step, row, work.expert, 0);
+        if constexpr (C::nvfp4)
+          params.w_scale_map.load(shared_address(&shared.nvfp4_scales[at.stage][part * part_rows]),
+                                  full, evict_normal(), 16 * step, row, work.expert, 0);
+      }
+    }
+  }
+
+  INLINE void gather(const int (&sources)[C::tokens / rows_at_once], int step) const {
+#pragma unroll
+    for (int slab = 0; slab < XTile::slabs; ++slab) {
+      const int in_tile = slab * 128 + thread() % 8 * 16, byte = step * XTile::row_bytes + in_tile;
+      const bool in_row = byte < params.k * sizeof(typename C::Input);
+#pragma unroll
+      for (int i = 0; i < C::tokens / rows_at_once; ++i)
+        copy_async(shared.x[at.stage].address(i * rows_at_once + thread() / 8, in_tile),
+                   in_row && sources[i] >= 0 ? params.x + sources[i] * params.x_stride + byte
+                                             : nullptr);
+    }
+  }
+
+  INLINE void copy_scales(const Work& work, int source, int step) const {
+    auto& scales = shared.scales[at.stage];
+    if (thread() < C::tokens)
+      copy_float_async(scales.x[thread()],
+                       source < 0 ? nullptr : params.x_scales + step * params.x_scales_stride + source);
+    if (const int part = thread() - warp_size; 0 <= part && part < C::parts) {
+      const int block = min(w_row_of<C>(params, work, part) / scale_block, params.w_scale_rows - 1);
+      const i64 row = work.expert * params.w_scale_rows + block;
+      copy_float_async(scales.w[part], params.w_scales + row * ceil_div(params.k, scale_block) + step);
+    }
+  }
+
+  const Params& params;
+  Shared<C>& shared;
+  typename Shared<C>::Cursor at;
+};
+
+}  // namespace jc::gemm

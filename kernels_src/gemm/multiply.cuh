@@ -1,0 +1,140 @@
+// A consumer warpgroup's loop along K, for each kind of input.
+#pragma once
+
+#include "config.cuh"
+#include "nvfp4.cuh"
+
+namespace jc::gemm {
+
+template <class C>
+class Multiplier {
+  using Input = typename C::Input;
+  using Part = float[C::part_sums];
+
+ public:
+  INLINE Multiplier(const Params& params, Shared<C>& shared, int group)
+      : shared(shared), steps(ceil_div(params.k, C::tile_k)), first_m(group * group_rows) {}
+
+  INLINE void multiply(Sums<C>& sums) {
+    if constexpr (C::nvfp4) multiply_nvfp4(sums);
+    else if constexpr (sizeof(Input) == 1) multiply_e4m3(sums);
+    else multiply_16_bits(sums);
+  }
+
+  // For a warpgroup that has no token.
+  INLINE void skip() {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) await_stage(), shared.release(at.next());
+  }
+
+ private:
+  static INLINE auto& flat(Sums<C>& sums) {
+    return reinterpret_cast<float(&)[C::parts * C::part_sums]>(sums);
+  }
+
+  INLINE void await_stage() const {
+    shared.ring.wait(at);
+    if constexpr (C::routed) publish_shared_writes();
+  }
+
+  // With the tokens on M, `sums` may span both parts.
+  template <class Span>
+  INLINE void start(Span& sums, int part, bool add) const {
+    const Descriptor x(shared.x[at.stage], C::tokens_on_n ? 0 : first_m);
+    const Descriptor w(shared.w[at.stage], part * part_rows + (C::tokens_on_n ? first_m : 0));
+#pragma unroll
+    for (int s = 0; s < 4; ++s)
+      if constexpr (C::tokens_on_n) wgmma<Input>(sums, w.columns(s), x.columns(s), add || s);
+      else wgmma<Input>(sums, x.columns(s), w.columns(s), add || s);
+  }
+
+  INLINE void multiply_16_bits(Sums<C>& sums) {
+    auto before = at;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, before = at.next()) {
+      await_stage();
+      begin_wgmmas();
+      if constexpr (C::tokens_on_n)
+#pragma unroll
+        for (int part = 0; part < C::parts; ++part) start(sums[part], part, step);
+      else
+        start(flat(sums), 0, step);
+      end_wgmmas();
+      await_wgmmas<1>();
+      if (step) shared.release(before);
+    }
+    await_wgmmas<0>(flat(sums));
+    shared.release(before);
+  }
+
+  // The tensor cores keep only some 14 bits of an e4m3 sum. So each 128 channels are summed apart,
+  // and then scaled into a float32 total.
+  INLINE void multiply_e4m3(Sums<C>& sums) {
+#pragma unroll
+    for (int i = 0; i < C::parts * C::part_sums; ++i) flat(sums)[i] = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, at.advance()) {
+      await_stage();
+#pragma unroll
+      for (int part = 0; part < C::parts; ++part) {
+        Part block, factors;
+        begin_wgmmas(), start(block, part, false), end_wgmmas();
+        const auto& scales = shared.scales[at.stage];
+#pragma unroll
+        for (int i = 0; i < C::part_sums; ++i)
+          factors[i] = C::block_scales ? scales.x[token_of<C>(i)] * scales.w[part] : 1;
+        await_wgmmas<0>(block);
+        if (part == C::parts - 1) shared.release(at);
+#pragma unroll
+        for (int i = 0; i < C::part_sums; ++i) sums[part][i] += factors[i] * block[i];
+      }
+    }
+  }
+
+  // W is widened 64 channels at a time, while the tensor cores have the 64 before.
+  INLINE void multiply_nvfp4(Sums<C>& sums) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, at.advance()) {
+      await_stage();
+      const Descriptor x(shared.x[at.stage]);
+#pragma unroll
+      for (int piece = 0; piece < 4 * C::parts; ++piece) {
+        const int part = piece % C::parts, quarter = piece / C::parts;
+        Fragment16x16 w[4];
+        widen_quarter(w, part * part_rows + own_m(), quarter);
+        begin_wgmmas();
+#pragma unroll
+        for (int s = 0; s < 4; ++s)
+          wgmma<Input>(sums[part], w[s], x.columns(4 * quarter + s), step || quarter || s);
+        end_wgmmas();
+        await_wgmmas<1>();
+      }
+      await_wgmmas<0>(flat(sums));
+      shared.release(at);
+    }
+  }
+
+  INLINE void widen_quarter(Fragment16x16 (&w)[4], int row, int quarter) const {
+    using Widener = Nvfp4Widener<Input>;
+    const auto value = [](u32 word, u32 scale) { return Widener::values(word, lane_id() % 4, scale); };
+    const auto scales_of = [&](int r) {
+      return Widener::scales(reinterpret_cast<u32*>(&shared.nvfp4_scales[at.stage][r])[quarter]);
+    };
+    const uint4 top = scales_of(row), bottom = scales_of(row + 8);
+    const auto fill = [&](int half, uint2 t, uint2 b) {
+      const uint4 upper = shared.w[at.stage].at(row, 32 * quarter + 16 * half);
+      const uint4 lower = shared.w[at.stage].at(row + 8, 32 * quarter + 16 * half);
+      w[2 * half] = {value(upper.x, t.x), value(lower.x, b.x), value(upper.y, t.x), value(lower.y, b.x)};
+      w[2 * half + 1] = {value(upper.z, t.y), value(lower.z, b.y), value(upper.w, t.y),
+                         value(lower.w, b.y)};
+    };
+    fill(0, {top.x, top.y}, {bottom.x, bottom.y});
+    fill(1, {top.z, top.w}, {bottom.z, bottom.w});
+  }
+
+  Shared<C>& shared;
+  const int steps, first_m;
+  typename Shared<C>::Cursor at;
+};
+
+}  // namespace jc::gemm
