@@ -3,7 +3,19 @@
 import argparse
 from importlib import import_module
 
-NAMES = ("decode", "step", "drafts", "merge", "tree_mask", "launch", "load", "build", "scale")
+NAMES = (
+    "decode",
+    "step",
+    "drafts",
+    "merge",
+    "tree_mask",
+    "prefill",
+    "gemm",
+    "launch",
+    "load",
+    "build",
+    "scale",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")

@@ -1,0 +1,144 @@
+"""Prefill attention beside cuDNN, and FlashAttention-3 and fmha_v2 as FlashInfer ships them."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from functools import cache, partial
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from jitcache.ops import prefill_attention
+
+from .measure import Call, gpu_microseconds, print_table, require_agreement, require_gpu
+
+
+class Shape(NamedTuple):
+    lengths: list[int]
+    heads: int = 32
+    head_dim: int = 128
+    causal: bool = True
+
+    @property
+    def flops(self) -> float:
+        pairs = sum(length**2 for length in self.lengths) / (2 if self.causal else 1)
+        return 4 * pairs * self.heads * self.head_dim
+
+
+KV_HEADS = 8
+SHAPES = [
+    Shape([1024] * 16),
+    Shape([4096] * 4),
+    Shape([16384]),
+    Shape([4096] * 4, causal=False),
+    Shape([4096] * 4, head_dim=64),
+    Shape([4096] * 4, heads=16, head_dim=256),
+]
+RAGGED = Shape([int(2 ** (6 + 6 * x)) for x in map(random.Random(0).uniform, [0] * 24, [1] * 24)])
+
+
+class Inputs:
+    def __init__(self, shape: Shape) -> None:
+        self.shape, tokens = shape, sum(shape.lengths)
+        self.q, self.k, self.v = (
+            torch.randn(tokens, heads, shape.head_dim, dtype=torch.bfloat16, device="cuda")
+            for heads in (shape.heads, KV_HEADS, KV_HEADS)
+        )
+        self.lens = torch.tensor(shape.lengths, dtype=torch.int32, device="cuda")
+        self.bounds = self.lens.new_tensor([0, *itertools.accumulate(shape.lengths)])
+        self.attend = partial(prefill_attention, cu_seqlens=self.bounds, causal=shape.causal)
+
+    def ours(self, dtype: torch.dtype = torch.bfloat16) -> Call:
+        return partial(self.attend, self.q.to(dtype), (self.k.to(dtype), self.v.to(dtype)))
+
+    def paged(self, size: int) -> Call:
+        order = torch.randperm(len(self.k) // size, device="cuda")
+        kv = tuple(x.unflatten(0, (-1, size))[order.argsort()] for x in (self.k, self.v))
+        table = order.int().view(len(self.lens), -1)
+        return partial(self.attend, self.q, kv, kv_lens=self.lens, page_table=table, layout="NHD")
+
+    def cudnn(self) -> Call:
+        rows = [
+            x.unflatten(0, (len(self.lens), -1)).transpose(1, 2) for x in (self.q, self.k, self.v)
+        ]
+        attend = torch.nn.functional.scaled_dot_product_attention
+
+        @sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
+        def call() -> torch.Tensor:
+            return attend(*rows, is_causal=self.shape.causal, enable_gqa=True).transpose(1, 2)
+
+        return call
+
+    def fa3(self) -> Call:
+        from flashinfer import BatchPrefillWithRaggedKVCacheWrapper
+
+        _, heads, head_dim, causal = self.shape
+        wrapper = BatchPrefillWithRaggedKVCacheWrapper(workspace(), backend="fa3")
+        wrapper.plan(
+            self.bounds, self.bounds, heads, KV_HEADS, head_dim,
+            causal=causal, q_data_type=torch.bfloat16,
+        )  # fmt: skip
+        return partial(wrapper.run, self.q, self.k, self.v)
+
+    def fmha_v2(self) -> Call:
+        from flashinfer.prefill import trtllm_fmha_v2_prefill
+
+        lengths, _, head_dim, causal = self.shape
+        return partial(
+            trtllm_fmha_v2_prefill, (self.q, self.k, self.v), "SEPARATE_Q_K_V", workspace(),
+            self.lens, max(lengths), max(lengths), head_dim**-0.5, 1.0, len(lengths),
+            self.bounds, self.bounds, mask_mode="causal" if causal else "padding",
+        )  # fmt: skip
+
+
+@cache
+def workspace() -> torch.Tensor:
+    return torch.zeros(2**28, dtype=torch.uint8, device="cuda")
+
+
+def tflops(shape: Shape, contenders: dict[str, Call]) -> dict[str, float]:
+    repeats = max(2, round(4e12 / shape.flops))
+    times = gpu_microseconds({name: [call] * repeats for name, call in contenders.items()})
+    return {name: shape.flops / us / 1e6 for name, us in times.items()}
+
+
+def beside_peers(shape: Shape) -> dict[str, float]:
+    inputs = Inputs(shape)
+    contenders = {"ours": inputs.ours(), "fmha_v2": inputs.fmha_v2()}
+    if shape is not RAGGED:
+        contenders["cuDNN"] = inputs.cudnn()
+    if shape.head_dim == 128:
+        contenders["FA3"] = inputs.fa3()
+    for call in contenders.values():
+        require_agreement(contenders["ours"](), call(), 0.01)
+    return tflops(shape, contenders)
+
+
+def variations() -> Iterator[tuple]:
+    for shape in SHAPES[:3]:
+        inputs = Inputs(shape)
+        paged = {f"pages of {size}": inputs.paged(size) for size in (64, 16)}
+        narrow = inputs.ours(torch.float8_e4m3fn)
+        plain, *others = tflops(shape, {"": inputs.ours(), **paged, "e4m3": narrow}).values()
+        yield len(shape.lengths), f"{shape.lengths[0]:,}", *(f"{it / plain:.2f}x" for it in others)
+
+
+def main() -> None:
+    gpu, rows, ratios, names = require_gpu(), [], [], ("ours", "cuDNN", "FA3", "fmha_v2")
+    for shape in (*SHAPES, RAGGED):
+        rates = beside_peers(shape)
+        ratios.append(rates["ours"] / max(rates.get(name, 0) for name in names[1:]))
+        rows.append((
+            len(shape.lengths),
+            " to ".join(f"{n:,}" for n in sorted({min(shape.lengths), max(shape.lengths)})),
+            f"{shape.heads}/{KV_HEADS}", shape.head_dim, "causal" if shape.causal else "none",
+            *(f"{rates[name]:.0f}" if name in rates else "" for name in names),
+            f"{ratios[-1]:.2f}x",
+        ))  # fmt: skip
+    headings = ("Requests", "Length", "Heads", "D", "Mask", "TFLOPS", *names[1:], "Over the best")
+    print_table(f"Prefill, {gpu}", headings, rows)
+    print(f"\nGeometric mean without the ragged row {geometric_mean(ratios[:-1]):.3f}x")
+    headings = ("Requests", "Length", "Pages of 64", "Pages of 16", "e4m3")
+    print_table("Prefill's speed over contiguous bf16", headings, variations())
