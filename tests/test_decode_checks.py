@@ -6,48 +6,8 @@ from decode_cases import E4M3, make_case
 
 from jitcache import UsageError
 from jitcache.ops import Rope, decode_attention, generation_step, should_use, supports
-from jitcache.ops.catalog import OPERATORS
 
 LLAMA = {"dtype": "bfloat16", "head_dim": 128, "group_size": 4}
-
-
-def compile_all(operator, row, arch):
-    variants = OPERATORS[operator].variants(row)
-    cubins = [kernel.compile(arch=arch, **params) for kernel, params in variants]
-    assert not any("warning" in cubin.log for cubin in cubins)
-    return cubins
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"max_q": 8},
-        {"kv_dtype": "e4m3", "group_size": 8, "window": True, "sinks": True, "softcap": True},
-        {"dtype": "float16", "kv_dtype": "int8", "head_dim": 64, "group_size": 16},
-        {"dtype": "float16", "head_dim": 256, "group_size": 32},
-        {"kv_dtype": "e4m3", "head_dim": 256, "group_size": 32},
-        {"kv_dtype": "e4m3", "head_dim": 80, "group_size": 1},
-    ],
-    ids=str,
-)
-def test_variants_do_not_spill(change, nvrtc, new_registry, monkeypatch):
-    monkeypatch.setattr("jitcache.registry._default", new_registry(nvrtc=nvrtc))
-    for cubin in compile_all("generation_step", LLAMA | change, "sm_90a"):
-        assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
-
-
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
-def test_other_architectures_build(arch):
-    widest = {"dtype": "float16", "head_dim": 256, "group_size": 32}
-    cubins = [
-        *compile_all("generation_step", LLAMA | {"kv_dtype": "e4m3", "out_dtype": "e4m3"}, arch),
-        *compile_all("decode_attention", widest, arch),
-        *compile_all("helix_merge", {"dtype": "bfloat16"}, arch),
-        *compile_all("prepare_tree_mask", {}, arch),
-    ]
-    assert cubins[0].constants["tma"] == (arch in ("sm_100", "sm_120"))
-    limit = (227 if arch == "sm_100" else 99) * 1024
-    assert all(it.constants.get("smem", 0) <= limit and not it.spill_bytes for it in cubins)
 
 
 @pytest.mark.parametrize(

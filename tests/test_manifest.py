@@ -68,6 +68,9 @@ def test_operators_are_left_out_of_targets_that_they_lack(write):
     inputs = gather([write("k.toml", manifest([32], ["sm_75", "sm_90a"], op))])
     assert [it.arch for it in inputs.variants if it.template.name != "scale"] == ["sm_90a"]
     assert [it.arch for it in inputs.skipped] == ["sm_75"] and len(inputs.variants) == 3
+    op = op.replace("decode", "prefill").replace(", group_size = 1", "")
+    inputs = gather([write("k.toml", manifest([32], ["sm_90", "sm_90a", "sm_100"], op))])
+    assert [it.arch for it in inputs.skipped] == ["sm_90", "sm_100"]
 
 
 @pytest.mark.parametrize(

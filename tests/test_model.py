@@ -88,7 +88,24 @@ def test_features(change, serving, expected, write):
         "{rows} {features}".format(**it.params) if "rows" in it.params else it.template.name
         for it in variants
     }
-    assert names == {"append_kv", *expected}
+    assert names == {"append_kv", "prefill_attention", *expected}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "features", "others"),
+    [
+        ({}, "", set()),
+        ({"weight_block_size": [128, 128]}, ", BlockScales", {"quantize_fp8"}),
+        ({"quant_algo": "NVFP4"}, ", Nvfp4", {"quantize_nvfp4", "widen_nvfp4"}),
+    ],
+)
+def test_experts(quantization, features, others, write):
+    config = LLAMA | {"num_experts": 128, "quantization_config": quantization}
+    variants = model_variants(write("config.json", json.dumps(config)), Serving())
+    gemms = {it.params["features"] for it in variants if it.template.name == "grouped_gemm"}
+    assert {f"With<TokensOnN{features}>", f"With<TokensOnN, Routed, Gated{features}>"} <= gemms
+    attention = {"decode_attention", "append_kv", "prefill_attention"}
+    assert {it.template.name for it in variants} == {"grouped_gemm", *attention, *others}
 
 
 def test_prebuild_gives_the_variants_that_a_call_chooses(command, write):
@@ -100,5 +117,5 @@ def test_prebuild_gives_the_variants_that_a_call_chooses(command, write):
         problem = {"dtype": "bfloat16", "kv_dtype": kv_dtype, "head_dim": 128, "group_size": 4}
         assert (vars(choose_config(problem)), "sm_90a") in built
     command("prebuild", "--model", "llama", *options, "--bundle", "k.bundle", "--check")
-    assert "need sm_80" in command("prebuild", "--model", "llama", "--arch", 75, expect=2)
+    assert "try sm_90a" in command("prebuild", "--model", "llama", "--arch", 75, expect=2)
     assert "go with --model" in command("prebuild", "k.toml", "--tp", 2, expect=2)

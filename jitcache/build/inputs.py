@@ -7,8 +7,7 @@ from pathlib import Path
 from ..arch import parse_arch
 from ..errors import Error, UsageError
 from ..explain import Wanted
-from ..ops.rules import OLDEST_ARCH, runs_on
-from ..ops.sources import KERNELS_SRC
+from ..ops.catalog import DEFAULT_ARCH, lacks_target
 from ..variant import Variant
 from .manifest import load_variants
 from .model import Serving, model_variants
@@ -50,14 +49,12 @@ def gather(
             variants += load_variants(path, archs)
     variants += _resolve(lookups, variants, inputs.faults)
 
-    operators = f"{KERNELS_SRC.resolve()}/"
     for variant in _distinct(variants):
-        lacking = not runs_on(variant.arch) and (variant.template.path or "").startswith(operators)
+        lacking = lacks_target(variant.template.path or "", variant.arch)
         (inputs.skipped if lacking else inputs.variants).append(variant)
     if not inputs.variants and not inputs.faults:
-        why = (
-            f"the operators need sm_{OLDEST_ARCH} or later" if inputs.skipped else "all is excluded"
-        )
+        no_target = f"these operators have no kernel for that target; try {DEFAULT_ARCH}"
+        why = no_target if inputs.skipped else "all is excluded"
         raise UsageError(f"there is nothing to build: {why}")
     return inputs
 

@@ -16,6 +16,7 @@ from ..variant import Variant
 from .reading import invalid, read_text
 
 _LANGUAGE_MODEL = ("text_config", "llm_config", "language_config")
+_TYPES = ("torch_dtype", "dtype", "quantization_config")
 _GEMMA_HEAD_DIM = 256  # its configs leave this out, and it is not hidden_size / heads
 
 
@@ -44,6 +45,16 @@ class _Config(BaseModel):
     sliding_window: int | None = _named("sliding_window", "sliding_window_size")
     use_sliding_window: bool = True
     attn_logit_softcapping: float | None = None
+    alibi: bool = _named("alibi", AliasPath("attn_config", "alibi"), default=False)
+    experts: int = _named("num_local_experts", "num_experts", "n_routed_experts", default=0)
+    quantization_config: dict[str, Any] = {}
+
+    def expert_format(self) -> str | None:
+        if self.experts < 2:
+            return None
+        if self.quantization_config.get("weight_block_size") == [128, 128]:
+            return "block_fp8"
+        return "nvfp4" if self.quantization_config.get("quant_algo") == "NVFP4" else "plain"
 
     def all_kv_heads(self) -> int:
         one = self.multi_query and not self.new_decoder_architecture
@@ -107,6 +118,8 @@ def _models(config: _Config, serving: Serving) -> Iterator[Model]:
             window=bool(config.sliding_window) and config.use_sliding_window,
             softcap=bool(config.attn_logit_softcapping),
             sinks=config.family == "gpt_oss",
+            alibi=config.alibi or config.family == "bloom",
+            expert_format=config.expert_format(),
             max_q=serving.max_q,
             context_parallel=serving.context_parallel,
         )
@@ -129,8 +142,8 @@ def _parse(path: Path) -> _Config:
     if not isinstance(fields, dict):
         raise UsageError(f"{path} is not a model config: it holds no JSON object")
     for inner in map(fields.get, _LANGUAGE_MODEL):
-        if isinstance(inner, dict):  # of the outer model's fields, only the dtype carries over
-            served = {key: fields[key] for key in ("torch_dtype", "dtype") if key in fields}
+        if isinstance(inner, dict):  # of the outer model's fields, only the types carry over
+            served = {key: fields[key] for key in _TYPES if key in fields}
             fields = inner | served
     try:
         return _Config.model_validate(fields)

@@ -17,6 +17,8 @@ class Model:
     window: bool  # in some layers at least
     softcap: bool
     sinks: bool
+    alibi: bool
+    expert_format: str | None  # grouped_gemm's `format`; None for a model with no experts
     max_q: int | None  # drafts for each request, where it speculates
     context_parallel: bool
 
@@ -34,6 +36,27 @@ def decode_rows(model: Model) -> Iterator[Row]:
         yield row | {"window": window, "sinks": model.sinks}
         if model.context_parallel:  # the merge adds the sinks
             yield row | {"window": window, "stats": True}
+
+
+def prefill_rows(model: Model) -> Iterator[Row]:
+    row = {name: getattr(model, name) for name in ("dtype", "head_dim", "softcap", "alibi")}
+    for kv_dtype in ("auto", model.kv_dtype):  # a first chunk may skip the cache
+        yield row | {"kv_dtype": kv_dtype, "sinks": model.sinks}
+        if model.context_parallel:
+            yield row | {"kv_dtype": kv_dtype, "stats": True}
+
+
+def gemm_rows(model: Model) -> Iterator[Row]:
+    """The routed and gated projection up, and the plain one down."""
+    if model.expert_format:
+        dtype = "e4m3" if model.expert_format == "block_fp8" else model.dtype
+        row = {"dtype": dtype, "format": model.expert_format}
+        yield row | {"routed": True, "gated": True, "out_dtype": dtype}
+        yield row | {"out_dtype": model.dtype}
+
+
+def quantizer_rows(expert_format: str, model: Model) -> list[Row]:
+    return [{"dtype": model.dtype}] if model.expert_format == expert_format else []
 
 
 def helix_rows(model: Model) -> list[Row]:

@@ -39,8 +39,10 @@ INLINE constexpr int clamp(int x, int least, int most) {
 
 INLINE int lane_id() { return threadIdx.x % warp_size; }
 
-// The whole warp must ask: the shuffle tells the compiler that the result is uniform.
-INLINE int warp_id() { return __shfl_sync(whole_warp, threadIdx.x / warp_size, 0); }
+// Tells the compiler that all lanes have this value, so that it, and all that it steers, can stay in
+// the warp's uniform registers. The whole warp must call these two.
+INLINE int uniform(int value) { return __shfl_sync(whole_warp, value, 0); }
+INLINE int warp_id() { return uniform(threadIdx.x / warp_size); }
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 

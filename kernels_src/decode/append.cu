@@ -79,20 +79,31 @@ append(const __grid_constant__ KvCache cache, const __grid_constant__ RotaryPara
   }
   __syncthreads();
 
+  // From here a thread has the same channels of every head that it takes.
+  const int heads_at_once = append_threads / head_pieces;
+  const u32 in_head = threadIdx.x % head_pieces, first = 8 * in_head;
+  if (threadIdx.x >= heads_at_once * head_pieces) return;
+  Turn own_turns[8];
+  int partners[8];
+#pragma unroll
+  for (int c = 0; c < 8; ++c) {
+    const bool turned = first + c < rope.channels;
+    const u32 partner = turned ? rope.partner(first + c) : first + c;
+    own_turns[c] = turned ? turns[c][in_head] : Turn{1, 0};
+    partners[c] = partner % 8 * (append_channels / 8) + partner / 8 - in_head;
+  }
+
+  int head = first_head + threadIdx.x / head_pieces;
 #pragma unroll 1
-  for (u32 piece = threadIdx.x; piece < pieces; piece += append_threads) {
-    const int head = first_head + piece / head_pieces;
-    const u32 in_head = piece % head_pieces, first = 8 * in_head;
-    const int rotating = head < (params.position_shift ? qkv.heads : first_v) ? rope.channels : 0;
+  for (u32 piece = threadIdx.x; piece < pieces;
+       piece += heads_at_once * head_pieces, head += heads_at_once) {
     Eight x;
 #pragma unroll
-    for (int c = 0; c < 8; ++c) {
-      x.at[c] = biased[c][piece];
-      if (first + c >= rotating) continue;
-      const u32 partner = rope.partner(first + c);
-      const Turn turn = turns[c][in_head];
-      x.at[c] = x.at[c] * turn.cos + biased[partner % 8][piece - in_head + partner / 8] * turn.sin;
-    }
+    for (int c = 0; c < 8; ++c) x.at[c] = biased[c][piece];
+    if (head < (params.position_shift ? qkv.heads : first_v))
+#pragma unroll
+      for (int c = 0; c < 8; ++c)
+        x.at[c] = x.at[c] * own_turns[c].cos + (&biased[0][piece])[partners[c]] * own_turns[c].sin;
     if (head < qkv.heads) {
       store_eight(reinterpret_cast<Activation*>(params.q_row(row, head) + first), x);
       continue;

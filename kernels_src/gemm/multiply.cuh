@@ -91,21 +91,24 @@ class Multiplier {
     }
   }
 
-  // W is widened 64 channels at a time, while the tensor cores have the 64 before.
+  // A piece is 64 channels of a part. While the tensor cores have one, the next is widened and the
+  // one after it is read.
   INLINE void multiply_nvfp4(Sums<C>& sums) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
       await_stage();
       const Descriptor x(shared.x[at.stage]);
+      Piece next = read_piece(0);
 #pragma unroll
-      for (int piece = 0; piece < 4 * C::parts; ++piece) {
-        const int part = piece % C::parts, quarter = piece / C::parts;
+      for (int i = 0; i < 4 * C::parts; ++i) {
+        const Piece piece = next;
+        if (i + 1 < 4 * C::parts) next = read_piece(i + 1);
         Fragment16x16 w[4];
-        widen_quarter(w, part * part_rows + own_m(), quarter);
+        piece.widen(w);
         begin_wgmmas();
 #pragma unroll
         for (int s = 0; s < 4; ++s)
-          wgmma<Input>(sums[part], w[s], x.columns(4 * quarter + s), step || quarter || s);
+          wgmma<Input>(sums[i % 2], w[s], x.columns(i / 2 * 4 + s), step || i / 2 || s);
         end_wgmmas();
         await_wgmmas<1>();
       }
@@ -114,22 +117,35 @@ class Multiplier {
     }
   }
 
-  INLINE void widen_quarter(Fragment16x16 (&w)[4], int row, int quarter) const {
-    using Widener = Nvfp4Widener<Input>;
-    const auto value = [](u32 word, u32 scale) { return Widener::values(word, lane_id() % 4, scale); };
-    const auto scales_of = [&](int r) {
-      return Widener::scales(reinterpret_cast<u32*>(&shared.nvfp4_scales[at.stage][r])[quarter]);
-    };
-    const uint4 top = scales_of(row), bottom = scales_of(row + 8);
-    const auto fill = [&](int half, uint2 t, uint2 b) {
-      const uint4 upper = shared.w[at.stage].at(row, 32 * quarter + 16 * half);
-      const uint4 lower = shared.w[at.stage].at(row + 8, 32 * quarter + 16 * half);
-      w[2 * half] = {value(upper.x, t.x), value(lower.x, b.x), value(upper.y, t.x), value(lower.y, b.x)};
-      w[2 * half + 1] = {value(upper.z, t.y), value(lower.z, b.y), value(upper.w, t.y),
-                         value(lower.w, b.y)};
-    };
-    fill(0, {top.x, top.y}, {bottom.x, bottom.y});
-    fill(1, {top.z, top.w}, {bottom.z, bottom.w});
+  struct Piece {
+    uint4 codes[2][2];  // of the thread's two rows
+    u32 scales[2];
+
+    INLINE void widen(Fragment16x16 (&w)[4]) const {
+      using Widener = Nvfp4Widener<Input>;
+      const uint2 wide_scales[] = {Widener::scales(scales[0]), Widener::scales(scales[1])};
+#pragma unroll
+      for (int s = 0; s < 4; ++s) {
+        const auto two = [&](int r, bool late) {
+          const uint4 four = codes[r][s / 2];
+          const u32 word = s % 2 ? late ? four.w : four.z : late ? four.y : four.x;
+          return Widener::values(word, lane_id() % 4, wide_scales[r], s);
+        };
+        w[s] = {two(0, false), two(1, false), two(0, true), two(1, true)};
+      }
+    }
+  };
+
+  INLINE Piece read_piece(int number) const {
+    Piece piece;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = number % 2 * part_rows + own_m() + 8 * r, quarter = number / 2;
+      piece.codes[r][0] = shared.w[at.stage].at(row, 32 * quarter);
+      piece.codes[r][1] = shared.w[at.stage].at(row, 32 * quarter + 16);
+      piece.scales[r] = shared.nvfp4_scales[at.stage][row][quarter];
+    }
+    return piece;
   }
 
   Shared<C>& shared;

@@ -13,24 +13,24 @@ struct Nvfp4Widener {
   // scale takes back as much of that as it has room for, and this is left to multiply by.
   static constexpr float remainder = half ? 0x1p7f : 0x1p8f;
 
-  // Four e4m3 scales, each in both halves of a pair.
-  static INLINE uint4 scales(u32 four) {
-    const auto twice = [](float scale) {
-      const float lifted = scale * (half ? 0x1p7f : 0x1p118f);
-      return pack<T>(lifted, lifted);
+  // Four e4m3 scales, which are not negative, as two pairs.
+  static INLINE uint2 scales(u32 four) {
+    const auto times = [](u32 pair, float x) { return multiply_pairs<T>(pair, pack<T>(x, x)); };
+    const auto lifted = [&](u32 pair) {  // an f16's bits, 3 lower, are its bf16 times 2^-112
+      return half ? times(pair, 0x1p7f) : times(times(pair >> 3, 0x1p115f), 0x1p115f);
     };
     const uint2 wide = widen<e4m3, false>(four);
-    const float2 low = unpack<f16>(wide.x), high = unpack<f16>(wide.y);
-    return {twice(low.x), twice(low.y), twice(high.x), twice(high.y)};
+    return {lifted(wide.x), lifted(wide.y)};
   }
 
-  // The two values in one of a word's bytes. A product puts a copy of that byte in each half.
-  static INLINE u32 values(u32 word, int byte, u32 scale) {
+  // The two values in one of a word's bytes, times one of four scales.
+  static INLINE u32 values(u32 word, int byte, uint2 scales, int scale) {
     constexpr int lowest = half ? 9 : 6;
-    const u32 codes = __byte_perm(word, 0, 0x4440 + byte);
+    const u32 codes = __byte_perm(word, 0, 0x4440 + byte);  // a product copies it to both halves
     const u32 magnitudes = codes * (0x1001 << lowest) & 0x70007 << lowest;
     const u32 signs = codes * (0x1001 << 12) & 0x80008000;
-    return multiply_pairs<T>(magnitudes, signs ^ scale);
+    const u32 twice = __byte_perm(scale < 2 ? scales.x : scales.y, 0, scale % 2 ? 0x3232 : 0x1010);
+    return multiply_pairs<T>(magnitudes | signs, twice);
   }
 };
 

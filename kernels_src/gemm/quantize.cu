@@ -113,11 +113,11 @@ widen_nvfp4(const __grid_constant__ QuantizeParams params) {
   using Widener = Nvfp4Widener<T>;
   const Nvfp4Block block(params);
   if (block.expert >= params.experts) return;
-  const u32 scale = Widener::scales(*block.scale).x;
+  const uint2 scales = Widener::scales(*block.scale);
   const auto eight = [&](u32 word) {
     const auto two = [&](int byte) {
       const u32 remainder = pack<T>(Widener::remainder, Widener::remainder);
-      return multiply_pairs<T>(Widener::values(word, byte, scale), remainder);
+      return multiply_pairs<T>(Widener::values(word, byte, scales, 0), remainder);
     };
     return uint4{two(0), two(1), two(2), two(3)};
   };

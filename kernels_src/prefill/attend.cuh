@@ -51,8 +51,8 @@ class Consumer {
   INLINE bool start_work() {
     shared.work_ring.wait(work_at);
     const Work& work = shared.works[work_at.stage];
-    if (work.request < 0) return false;
-    key = work.last_key, first_key = work.first_key;
+    if (uniform(work.request) < 0) return false;
+    key = uniform(work.last_key), first_key = uniform(work.first_key);
     logits.start(work);
     rows = {};
 
@@ -70,8 +70,6 @@ class Consumer {
   INLINE Rescale step(bool add) {
     await_turn(), start_scores(), start_values(add), pass_turn();
     const Rescale rescale = finish_scores<1>();
-    // This is long past. Its loop keeps ptxas from putting the next wait before the exponentials.
-    shared.v_rings.ready.wait(v_at);
     finish_values();
     return rescale;
   }

@@ -1,6 +1,9 @@
 // What a prefill variant fixes at compile time, and what a block shares.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
 #include "../common/features.cuh"
 #include "../common/wgmma.cuh"
 #include "params.cuh"

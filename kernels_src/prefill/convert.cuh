@@ -72,16 +72,23 @@ class Converter {
   // Of each 16 tokens, bytes 4t to 4t + 3 get 2t, 2t + 1, 2t + 8 and 2t + 9: the ones whose weights
   // a lane has. Of each 16 channels, the even ones come first.
   static INLINE void transpose(const Copy& copy, Tile& tile) {
+    constexpr int across = H::channels / 16, batch = across % 4 == 0 ? 4 : across % 2 == 0 ? 2 : 1;
     const u32 lane = lane_id();
 #pragma unroll 1
-    for (u32 token = thread() / warp_size * 32; token < C::tile_kv; token += 32 * converter_warps)
-#pragma unroll 4
-      for (u32 channel = 0; channel < H::channels; channel += 16) {
-        const auto [a, c, b, d] = load_fragment_transposed(copy.address(token + lane, channel));
-        store_fragment(tile.address(channel + lane % 16, token + lane / 16 * 16),
+    for (u32 i = thread() / warp_size; i < C::tile_kv / 32 * across / batch; i += converter_warps) {
+      const u32 token = i / (across / batch) * 32, channel = i % (across / batch) * batch * 16;
+      Fragment16x16 loaded[batch];
+#pragma unroll
+      for (int f = 0; f < batch; ++f)
+        loaded[f] = load_fragment_transposed(copy.address(token + lane, channel + 16 * f));
+#pragma unroll
+      for (int f = 0; f < batch; ++f) {
+        const auto [a, c, b, d] = loaded[f];
+        store_fragment(tile.address(channel + 16 * f + lane % 16, token + lane / 16 * 16),
                        {__byte_perm(a, b, 0x6420), __byte_perm(a, b, 0x7531),
                         __byte_perm(c, d, 0x6420), __byte_perm(c, d, 0x7531)});
       }
+    }
   }
 
   Buffers<C, H>& buffers;

@@ -19,9 +19,8 @@ class LogitMaker {
   }
 
   INLINE void start(const Work& work) {
-    position = work.first_position + own_row();
-    kv_len = work.valid_end;
-    const int first_of_warp = position - fragment_row();
+    first_of_warp = uniform(work.first_position + own_row() - fragment_row());
+    kv_len = uniform(work.valid_end);
     all_see_from = params.band.begin(first_of_warp + 15);
     all_see_until = params.band.end(first_of_warp, kv_len) - C::tile_kv;
     if constexpr (C::alibi) slope = params.slope_of(work.head) * log2_e;
@@ -54,7 +53,7 @@ class LogitMaker {
   // exponential's own multiplication.
   INLINE float make(float (&x)[count], int key) const {
     float left = C::block_scales ? factor * q_scale * k_scale : factor;
-    const int column = key + fragment_column();
+    const int column = key + fragment_column(), position = first_of_warp + fragment_row();
     if constexpr (C::softcap) {
       const float cap = params.softcap * log2_e, inner = __fdividef(left, cap);
       each(x, [&](float value, int) { return fast_tanh(value * inner); });
@@ -99,7 +98,8 @@ class LogitMaker {
 
   const Params& params;
   float factor, slope, q_scale, k_scale;
-  int position, kv_len, kv_head;
+  int first_of_warp;  // its first query's position
+  int kv_len, kv_head;
   int all_see_from, all_see_until;  // tiles that start between these need no mask in this warp
   u32 mask_row, mask[ceil_div(count, 32)];
 };

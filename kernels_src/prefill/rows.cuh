@@ -45,7 +45,7 @@ class Rows {
       }
 #pragma unroll
     for (int i = 0; i < count; ++i) x[i] = softmax[row_half_of(i)].add(x[i] * scale);
-    if constexpr (C::block_scales) change_unit(v_scale, x, rescale);
+    if constexpr (C::block_scales) change_unit(v_scale, rescale);
     return rescale;
   }
 
@@ -71,14 +71,12 @@ class Rows {
   }
 
  private:
-  // The sums count in the latest block's scale of V. Only one far below the largest so far, which
-  // would make them overflow, goes into the weights.
-  INLINE void change_unit(float v_scale, float (&weights)[count], Rescale& rescale) {
-    least_unit = fmaxf(least_unit, fabsf(v_scale) * 0x1p-30f);
-    const float next = fmaxf(v_scale, least_unit), factor = unit / next;
-    if (next != v_scale)
-#pragma unroll
-      for (int i = 0; i < count; ++i) weights[i] *= v_scale / next;
+  // The sums count in the latest block's scale of V. One that is zero, or so far below an earlier
+  // one that they would overflow, counts as 2^-60 of that.
+  INLINE void change_unit(float v_scale, Rescale& rescale) {
+    least_unit = fmaxf(least_unit, fabsf(v_scale) * 0x1p-60f);
+    const float next = copysignf(fmaxf(fabsf(v_scale), least_unit), v_scale);
+    const float factor = __fdividef(unit, next);
     rescale = {true, {rescale.factors[0] * factor, rescale.factors[1] * factor}};
     unit = next;
   }

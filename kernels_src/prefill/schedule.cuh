@@ -29,7 +29,7 @@ class Scheduler {
   // A block's first ticket is its own index.
   INLINE int take_ticket() const {
     const int taken = lane_id() == 0 ? atomicAdd(params.counters, 1) : 0;
-    return gridDim.x + __shfl_sync(whole_warp, taken, 0);
+    return gridDim.x + uniform(taken);
   }
 
   INLINE void finish() const {

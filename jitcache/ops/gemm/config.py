@@ -45,7 +45,7 @@ FIELDS = ("dtype", "format", "out_dtype", "gated", "routed", "orientation")
 _FORMATS = {"plain": [], "block_fp8": ["BlockScales"], "nvfp4": ["Nvfp4"]}
 # Tiles with the tokens on N, and the most tokens of an average expert that each is chosen for.
 _NARROW_TILES = {16: 8, 32: 24, 64: 48}
-_PAIRED_FROM = 1024  # a pair has 256 tokens, and its second block is idle in half the last tiles
+_PAIRED_FROM = 192  # a pair of blocks has 256 tokens
 
 
 @dataclass(frozen=True)

@@ -170,9 +170,7 @@ def _split_gate(w: Spec, options: Options) -> tuple[int, int, int]:
 def _out_scales(it: Tensors, out: Spec, kind: str) -> Spec | None:
     wanted = kind == "block_fp8" and out.dtype is torch.float8_e4m3fn
     if it.out and wanted != bool(it.out_scales):
-        raise UsageError(
-            "out is a BlockFp8 if, and only if, it is e4m3 and the inputs are BlockFp8"
-        )
+        raise UsageError("out must be a BlockFp8 just where it is e4m3 and the inputs are")
     if not wanted:
         return None
     rows, features = out.shape
