@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -60,14 +60,14 @@ class Inputs:
         return partial(self.attend, self.q, kv, kv_lens=self.lens, page_table=table, layout="NHD")
 
     def cudnn(self) -> Call:
-        rows = [
-            x.unflatten(0, (len(self.lens), -1)).transpose(1, 2) for x in (self.q, self.k, self.v)
-        ]
-        attend = torch.nn.functional.scaled_dot_product_attention
+        """It gets [requests, heads, tokens, D], as PyTorch models have it."""
+        requests, attend = len(self.lens), torch.nn.functional.scaled_dot_product_attention
+        inputs = (self.q, self.k, self.v)
+        rows = [x.unflatten(0, (requests, -1)).transpose(1, 2).contiguous() for x in inputs]
 
-        @sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
         def call() -> torch.Tensor:
-            return attend(*rows, is_causal=self.shape.causal, enable_gqa=True).transpose(1, 2)
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                return attend(*rows, is_causal=self.shape.causal, enable_gqa=True).transpose(1, 2)
 
         return call
 
@@ -83,14 +83,31 @@ class Inputs:
         return partial(wrapper.run, self.q, self.k, self.v)
 
     def fmha_v2(self) -> Call:
-        from flashinfer.prefill import trtllm_fmha_v2_prefill
-
         lengths, _, head_dim, causal = self.shape
         return partial(
-            trtllm_fmha_v2_prefill, (self.q, self.k, self.v), "SEPARATE_Q_K_V", workspace(),
+            load_fmha_v2(), (self.q, self.k, self.v), "SEPARATE_Q_K_V", workspace(),
             self.lens, max(lengths), max(lengths), head_dim**-0.5, 1.0, len(lengths),
             self.bounds, self.bounds, mask_mode="causal" if causal else "padding",
         )  # fmt: skip
+
+
+@cache
+def load_fmha_v2() -> Callable[..., torch.Tensor]:
+    """FlashInfer would first build over a hundred kernels. It is left the three that run here."""
+    from flashinfer.jit.attention.fmha_v2 import fmha_library
+    from flashinfer.prefill import trtllm_fmha_v2_prefill
+
+    valid, sizes = fmha_library.is_kernel_spec_valid, {shape.head_dim for shape in SHAPES}
+    unused = (
+        "alibi",
+        "enable_attn_logit_softcapping",
+        "return_softmax_stats",
+        "enable_skip_softmax",
+    )
+    fmha_library.is_kernel_spec_valid = lambda spec: (
+        valid(spec) and spec.head_size in sizes and not any(getattr(spec, it) for it in unused)
+    )
+    return trtllm_fmha_v2_prefill
 
 
 @cache

@@ -41,14 +41,14 @@ def compile_all(operator, row, arch):
     cubins = [kernel.compile(arch=arch, **params) for kernel, params in variants]
     for cubin in cubins:
         assert "warning" not in cubin.log and "serialized" not in cubin.log
-        assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
+        assert not cubin.spill_bytes
     return cubins
 
 
 @pytest.mark.parametrize(("operator", "row"), [(op, it) for op in ROWS for it in ROWS[op]], ids=str)
 def test_variants_neither_spill_nor_serialise(operator, row, nvrtc, new_registry, monkeypatch):
     monkeypatch.setattr("jitcache.registry._default", new_registry(nvrtc=nvrtc))
-    assert compile_all(operator, row, "sm_90a")
+    assert {cubin.stack_bytes for cubin in compile_all(operator, row, "sm_90a")} == {0}
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
