@@ -29,8 +29,7 @@ class PlanCache(Generic[Plan]):
     """Calls `make(options, *specs)` once for each set of shapes, strides, dtypes and devices.
 
     A model's layers mostly repeat the call before. torch.compile's own guards recognise that at a
-    third of the cost of reading the tensors' attributes. A call may pass fewer tensors than there
-    are names, if its options say so.
+    third of the cost of reading the tensors' attributes. A call may leave out the last tensors.
     """
 
     def __init__(self, make: Callable[..., Plan], *names: str) -> None:
@@ -39,7 +38,7 @@ class PlanCache(Generic[Plan]):
             return make(options, *specs)
 
         self._plan, self._names = plan, names
-        self._latest: dict[Hashable, tuple[Registry, Callable[..., bool], Plan]] = {}
+        self._latest: dict[Hashable, tuple[Registry, int, Callable[..., bool], Plan]] = {}
         forget_on_start(self)
 
     def _forget(self) -> None:
@@ -48,8 +47,8 @@ class PlanCache(Generic[Plan]):
 
     def get(self, options: Hashable, tensors: tuple[torch.Tensor, ...]) -> Plan:
         try:
-            registry, same_tensors, plan = self._latest[options]
-            if registry is default_registry() and same_tensors(*tensors):
+            registry, count, same_tensors, plan = self._latest[options]
+            if registry is default_registry() and count == len(tensors) and same_tensors(*tensors):
                 return plan
         except KeyError:
             if len(self._latest) >= _MOST_OPTIONS:
@@ -59,7 +58,7 @@ class PlanCache(Generic[Plan]):
         registry = default_registry()
         plan = self._plan(registry, options, *map(_spec_of, self._names, tensors))
         guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._latest[options] = (registry, guards.check, plan)
+        self._latest[options] = (registry, len(tensors), guards.check, plan)
         return plan
 
 

@@ -20,6 +20,10 @@ _SCALE = struct.Struct("<Qf4x")
 # How torch's compiled graphs allocate on the current device, in half the time of torch.empty.
 _allocate_here: Callable[..., torch.Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cuda"]
 
+# A build of torch without CUDA lacks these two, and is refused before they are called.
+_current_device: Callable[[], int] = vars(torch._C).get("_cuda_getDevice", int)
+current_stream: Callable[[int], int] = vars(torch._C).get("_cuda_getCurrentRawStream", int)
+
 
 class Spec(NamedTuple):
     """All of a tensor but its address, so that checks on it can be cached."""
@@ -150,7 +154,7 @@ def allocator(spec: Spec) -> Callable[[], torch.Tensor]:
     shape, strides, dtype, device = spec[1:]
 
     def allocate() -> torch.Tensor:
-        if torch._C._cuda_getDevice() == device:
+        if _current_device() == device:
             return _allocate_here(shape, strides, dtype)
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 

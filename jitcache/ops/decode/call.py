@@ -1,13 +1,13 @@
 """`decode_attention` and `generation_step`."""
 
 import struct
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, NamedTuple, Unpack
 
 import torch
 
 from ...errors import UsageError
 from ..plans import PlanCache, absent
-from ..tensors import pack_float_scales, pack_scales, require_aligned
+from ..tensors import current_stream, pack_float_scales, pack_scales, require_aligned
 from .features import Extras, Features
 from .plan import QKV_SIZES, SIZES, plan_decode
 
@@ -19,12 +19,22 @@ _POINTERS = struct.Struct("@6P")
 _PARAMS = struct.Struct(f"@5P 64s {SIZES.size}s {_POINTERS.size}s")  # kernels_src/decode/params.cuh
 _PACKED_QKV = struct.Struct(f"@2P {QKV_SIZES.size}s")  # kernels_src/decode/append.cu
 
+_PAIRS = (tuple, list)
 _SCALES = ("scale", "k_scale", "v_scale", "out_scale")
 _REQUIRED = ("q", "kv_cache", "kv_cache's V", "seq_lens", "page_table", "out")
 
 _plans = PlanCache(plan_decode, *_REQUIRED, *Extras._fields)
 _NO_V, _NO_TABLE, _NO_OUT = absent(), absent(), absent()
 _NO_EXTRAS = {name: absent() for name in Extras._fields}
+
+
+class _Step(NamedTuple):
+    """Passed as `bias`, it makes `decode_attention` run a whole step.
+
+    A function that both called would add a twentieth to the host's cost of a plain call.
+    """
+
+    bias: torch.Tensor | None
 
 
 def decode_attention(
@@ -65,11 +75,56 @@ def decode_attention(
     Returns:
         The output; with `stats`, the output and the statistics.
     """
-    if "bias" in features:
-        raise UsageError("decode_attention takes no bias; generation_step does")
-    return _run(
-        q, kv_cache, seq_lens, page_table, layout, scale, k_scale, v_scale, out, pdl, features
+    if isinstance(kv_cache, _PAIRS) and len(kv_cache) == 2:
+        k, v = kv_cache
+    else:
+        k, v = kv_cache, _NO_V
+    table = _NO_TABLE if page_table is None else page_table
+    out_scale, stats, pointers = 1.0, None, b""
+    if features:
+        out_scale, extras, options = _take_tensors(features)
+        tensors = (q, k, v, seq_lens, table, _NO_OUT if out is None else out, *extras)
+        plan = _plans.get((layout, *options), tensors)
+        *addresses, stats_address, bias_address = [tensor.data_ptr() for tensor in extras]
+        if features.get("stats"):
+            stats = plan.allocate_stats() if extras[-2] is _NO_EXTRAS["stats"] else extras[-2]
+            stats_address = require_aligned("stats", stats.data_ptr(), 8)
+        pointers = _POINTERS.pack(*addresses, stats_address)
+    elif out is None:
+        plan = _plans.get(layout, (q, k, v, seq_lens, table))
+    else:
+        plan = _plans.get(layout, (q, k, v, seq_lens, table, out))
+    if out is None:
+        out = plan.allocate_out()
+    if plan.grid is None:
+        return out if stats is None else (out, stats)
+
+    device, append = plan.device, plan.append
+    q_address, k_address, out_address = q.data_ptr(), k.data_ptr(), out.data_ptr()
+    if (q_address | out_address) % 16:
+        require_aligned("qkv" if append else "q", q_address)
+        require_aligned("out", out_address)
+    cache = plan.pack_cache(k_address, v.data_ptr() or k_address, table.data_ptr())
+    if scale is None:
+        scale = plan.default_scale
+    all_floats = type(scale) is type(k_scale) is type(v_scale) is type(out_scale) is float
+    pack = pack_float_scales if all_floats else pack_scales
+    scales = pack(_SCALES, device, scale, k_scale, v_scale, out_scale)
+    stream = current_stream(device)
+    memory, counters = plan.scratch.addresses(stream)
+    if append:
+        qkv = _PACKED_QKV.pack(q_address, require_aligned("bias", bias_address), append.sizes)
+        rotated = append.allocate_q()
+        q_address = rotated.data_ptr()
+
+    params = _PARAMS.pack(
+        q_address, out_address, seq_lens.data_ptr(), memory, counters, scales, plan.sizes, pointers
     )
+    if append:
+        rotary = params + append.rope
+        append.function(cache, rotary, qkv, grid=append.grid, stream=stream, device=device, pdl=pdl)
+    plan.function(cache, params + plan.rope, grid=plan.grid, stream=stream, device=device, pdl=pdl)
+    return out if stats is None else (out, stats)
 
 
 def generation_step(
@@ -100,86 +155,24 @@ def generation_step(
     for name, value in (("k_scale", k_scale), ("v_scale", v_scale)):
         if not isinstance(value, torch.Tensor) and value == 0:
             raise UsageError(f"{name} must not be zero: the cache holds values divided by it")
-    more = {**features, "bias": bias}
-    return _run(
-        qkv, kv_cache, seq_lens, page_table, layout, scale, k_scale, v_scale, out, pdl, more
-    )
+    more: dict[str, Any] = {**features, "bias": _Step(bias)}
+    return decode_attention(
+        qkv, kv_cache, seq_lens, page_table,
+        layout=layout, scale=scale, k_scale=k_scale, v_scale=v_scale, out=out, pdl=pdl, **more,
+    )  # fmt: skip
 
 
-def _run(
-    q: torch.Tensor,
-    kv_cache: KvCache,
-    seq_lens: torch.Tensor,
-    page_table: torch.Tensor | None,
-    layout: Layout | None,
-    scale: Scale | None,
-    k_scale: Scale,
-    v_scale: Scale,
-    out: torch.Tensor | None,
-    pdl: bool,
-    features: Any,
-) -> Any:
-    """With a "bias" among the features, None or not, this is a generation step."""
-    if isinstance(kv_cache, (tuple, list)) and len(kv_cache) == 2:
-        k, v = kv_cache
-    else:
-        k, v = kv_cache, _NO_V
-    table = _NO_TABLE if page_table is None else page_table
-    tensors = (q, k, v, seq_lens, table, _NO_OUT if out is None else out)
-    out_scale, stats, pointers = 1.0, None, b""
-    if features:
-        step = "bias" in features
-        out_scale, extras = _take_tensors(features)
-        plan = _plans.get((layout, step, tuple(features.items())), (*tensors, *extras))
-        *addresses, stats_address, bias_address = [tensor.data_ptr() for tensor in extras]
-        if features.get("stats"):
-            stats = plan.allocate_stats() if extras[-2] is _NO_EXTRAS["stats"] else extras[-2]
-            stats_address = require_aligned("stats", stats.data_ptr(), 8)
-        pointers = _POINTERS.pack(*addresses, stats_address)
-    else:
-        plan = _plans.get(layout, tensors)
-    if out is None:
-        out = plan.allocate_out()
-    if plan.grid is None:
-        return out if stats is None else (out, stats)
-
-    device, append = plan.device, plan.append
-    q_address, k_address, out_address = q.data_ptr(), k.data_ptr(), out.data_ptr()
-    if (q_address | out_address) % 16:
-        require_aligned("qkv" if append else "q", q_address)
-        require_aligned("out", out_address)
-    cache = plan.pack_cache(k_address, v.data_ptr() or k_address, table.data_ptr())
-    if scale is None:
-        scale = plan.default_scale
-    all_floats = type(scale) is type(k_scale) is type(v_scale) is type(out_scale) is float
-    pack = pack_float_scales if all_floats else pack_scales
-    scales = pack(_SCALES, device, scale, k_scale, v_scale, out_scale)
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    memory, counters = plan.scratch.addresses(stream)
-    if append:
-        qkv = _PACKED_QKV.pack(q_address, require_aligned("bias", bias_address), append.sizes)
-        rotated = append.allocate_q()
-        q_address = rotated.data_ptr()
-
-    params = _PARAMS.pack(
-        q_address, out_address, seq_lens.data_ptr(), memory, counters, scales, plan.sizes, pointers
-    )
-    if append:
-        rotary = params + append.rope
-        append.function(cache, rotary, qkv, grid=append.grid, stream=stream, device=device, pdl=pdl)
-    plan.function(cache, params + plan.rope, grid=plan.grid, stream=stream, device=device, pdl=pdl)
-    return out if stats is None else (out, stats)
-
-
-def _take_tensors(features: dict[str, Any]) -> tuple[Any, list[torch.Tensor]]:
-    """Take `out_scale` and the `Extras` out, which leaves what chooses the plan."""
-    stats = features.pop("stats", None)
-    if stats is not None and not isinstance(stats, bool):
-        features["stats"] = stats
+def _take_tensors(features: Any) -> tuple[Any, list[torch.Tensor], tuple[Any, ...]]:
+    """Return `out_scale`, the `Extras`, and all else, which chooses the plan."""
+    step, stats = features.pop("bias", None), features.pop("stats", None)
+    if not isinstance(step, _Step | None):
+        raise UsageError("decode_attention takes no bias; generation_step does")
+    features["bias"] = step and step.bias
+    features["stats"] = None if isinstance(stats, bool) else stats
     extras = [
         stand_in if (given := features.pop(name, None)) is None else given
         for name, stand_in in _NO_EXTRAS.items()
     ]
     features["stats"] = stats is not None and stats is not False
     out_scale = features.pop("out_scale", None)
-    return 1.0 if out_scale is None else out_scale, extras
+    return 1.0 if out_scale is None else out_scale, extras, (bool(step), tuple(features.items()))

@@ -54,7 +54,7 @@ def plan_decode(
     v: Spec | None,
     seq_lens: Spec,
     page_table: Spec | None,
-    out: Spec | None,
+    out: Spec | None = None,
     *optional: Spec | None,
 ) -> Plan:
     """`key` is the layout alone, or (layout, whether `q` is a step's QKV, the features' items)."""

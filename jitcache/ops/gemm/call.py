@@ -10,7 +10,7 @@ import torch
 from ...errors import UsageError
 from ..plans import PlanCache, absent
 from ..rules import integer, positive
-from ..tensors import require_aligned
+from ..tensors import current_stream, require_aligned
 from .config import MOST_EXPERTS
 from .formats import BlockFp8, Nvfp4, pack_expert_scale
 from .plan import SIZES, Options, Plan, plan_gemm
@@ -96,7 +96,7 @@ def grouped_gemm(
             plan.sizes[out_at % 16 == 0],
             host_sizes,
         )
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        stream = current_stream(device)
         plan.function(
             params, grid=plan.blocks, cluster=plan.cluster, stream=stream, device=device, pdl=pdl
         )

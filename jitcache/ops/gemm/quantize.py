@@ -8,7 +8,7 @@ import torch
 
 from ...kernel import Kernel
 from ..rules import positive
-from ..tensors import Spec, describe, require_aligned, require_one_gpu, specialize
+from ..tensors import Spec, current_stream, describe, require_aligned, require_one_gpu, specialize
 from .config import QUANTIZE_FP8, QUANTIZE_NVFP4, WIDEN_NVFP4, WIDENED, choose_quantizer
 from .formats import (
     BLOCK,
@@ -138,7 +138,7 @@ def _launch(
         pack_expert_scale("global_scale", global_scale, device, shape[0]),
         *(*strides[0][:2], *strides[1][:2], *strides[2], *shape),
     )
-    stream = torch._C._cuda_getCurrentRawStream(device)
+    stream = current_stream(device)
     specialize(kernel, device, config, hopper_only=True)(
         params, grid=grid, stream=stream, device=device
     )

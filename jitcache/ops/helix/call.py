@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..plans import PlanCache, absent
-from ..tensors import pack_float_scales, pack_scales, require_aligned
+from ..tensors import current_stream, pack_float_scales, pack_scales, require_aligned
 from .plan import SIZES, plan_merge
 
 _PARAMS = struct.Struct(f"@5P 16s {SIZES.size}s")  # kernels_src/helix/merge.cu
@@ -57,6 +57,6 @@ def helix_merge(
             (pack_float_scales if type(scale) is float else pack_scales)(("scale",), device, scale),
             sizes,
         )
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        stream = current_stream(device)
         function(params, grid=blocks, stream=stream, device=device, pdl=pdl)
     return out if merged is _NO_STATS else (out, merged)

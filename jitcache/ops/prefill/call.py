@@ -8,7 +8,7 @@ import torch
 from ...errors import UsageError
 from ..plans import PlanCache, absent
 from ..ragged import LENGTHS
-from ..tensors import pack_scale, require_aligned
+from ..tensors import current_stream, pack_scale, require_aligned
 from .features import Extras, Features, Scale
 from .inputs import Batch
 from .plan import SIZES, Plan, plan_prefill
@@ -78,7 +78,7 @@ def prefill_attention(
         at |= {"out": out.data_ptr(), "stats": 0 if stats is None else stats.data_ptr()}
         inputs, device = plan.inputs, plan.device
         scales = {"scale": inputs.cache.head_dim**-0.5 if scale is None else scale} | scales
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        stream = current_stream(device)
         params = _pack(plan, at, scales, "block_size" in options, plan.scratch.addresses(stream)[1])
         k_address = at["q" if k is None else "kv"]
         v_address = k_address if v is None else at["kv's V"]

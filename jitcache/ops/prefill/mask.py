@@ -7,7 +7,7 @@ import torch
 
 from ...errors import UsageError
 from ..ragged import LENGTHS
-from ..tensors import Spec, describe, require_one_gpu, specialize
+from ..tensors import Spec, current_stream, describe, require_one_gpu, specialize
 from .config import PACK_MASK
 
 _PARAMS = struct.Struct(f"@3P {LENGTHS.size}s {LENGTHS.size}s 3q 3i4x")  # prefill/pack_mask.cu
@@ -58,7 +58,7 @@ def pack_mask(
     specialize(PACK_MASK, spec.device, {}, hopper_only=True)(
         _PARAMS.pack(*addresses, q, kv, *spec.strides, *spec.shape),
         grid=(requests * height, width),
-        stream=torch._C._cuda_getCurrentRawStream(spec.device),
+        stream=current_stream(spec.device),
         device=spec.device,
     )
     return PackedMask(bits, rows)

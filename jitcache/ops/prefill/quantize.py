@@ -7,7 +7,7 @@ import torch
 from ...errors import UsageError
 from ..ragged import LENGTHS, find_tokens
 from ..rules import integer
-from ..tensors import describe, require_aligned, require_one_gpu, specialize
+from ..tensors import current_stream, describe, require_aligned, require_one_gpu, specialize
 from .config import QUANTIZE, choose_quantizer, require_block_size
 
 _PARAMS = struct.Struct(f"@3P {LENGTHS.size}s 6q 4I")  # kernels_src/prefill/quantize.cu
@@ -74,7 +74,7 @@ def quantize_blocks(
             LENGTHS.pack(*lengths, tokens.most),
             *(*tokens.strides, *out_strides, heads, head_dim // 8, block_size, shape[2]),
         )
-        stream = torch._C._cuda_getCurrentRawStream(spec.device)
+        stream = current_stream(spec.device)
         function = specialize(QUANTIZE, spec.device, config, hopper_only=True)
         function(params, grid=scales.numel(), stream=stream, device=spec.device)
     return values, scales

@@ -7,6 +7,7 @@ import torch
 
 from ...errors import UsageError
 from ..plans import PlanCache, absent
+from ..tensors import current_stream
 from .plan import SIZES, Tiling, plan_mask
 
 _PARAMS = struct.Struct(f"@7P {SIZES.size}s")  # kernels_src/tree_mask/expand.cu
@@ -59,6 +60,6 @@ def prepare_tree_mask(
     result = TreeMask(*(out or (allocate() for allocate in allocators)))
     if grid:
         params = _PARAMS.pack(*(tensor.data_ptr() for tensor in (*inputs, *result)), sizes)
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        stream = current_stream(device)
         function(params, grid=grid, stream=stream, device=device, pdl=pdl)
     return result
