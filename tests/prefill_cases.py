@@ -17,7 +17,7 @@ LAYOUTS = [
     *("ragged", "ragged in one", "padded", "padded HND", "linear", "NHD", "HND in one", "pool"),
 ]
 
-# Weights in e4m3 are each within 2^-4. This bounds a row's error by that of its values' length.
+# The bound on each row's relative L2 error where the weights are rounded to e4m3.
 E4M3_WEIGHTS_ERROR = 0.05
 
 

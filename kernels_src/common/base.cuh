@@ -39,7 +39,7 @@ INLINE constexpr int clamp(int x, int least, int most) {
 
 INLINE int lane_id() { return threadIdx.x % warp_size; }
 
-// Tells the compiler that all lanes have this value, so that it, and all that it steers, can stay in
+// Tells the compiler that all lanes have this value, so that it and what it steers can stay in
 // the warp's uniform registers. The whole warp must call these two.
 INLINE int uniform(int value) { return __shfl_sync(whole_warp, value, 0); }
 INLINE int warp_id() { return uniform(threadIdx.x / warp_size); }

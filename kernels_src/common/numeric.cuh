@@ -36,7 +36,8 @@ using Pair =
 
 // What holds one value of T.
 template <class T>
-using Bits = typename Choose<sizeof(T) == 1, u8, typename Choose<sizeof(T) == 2, u16, T>::type>::type;
+using Bits =
+    typename Choose<sizeof(T) == 1, u8, typename Choose<sizeof(T) == 2, u16, T>::type>::type;
 
 // Rounds to the nearest, ties to even. The 8-bit types saturate.
 template <class T>

@@ -13,6 +13,9 @@ namespace jc {
 constexpr int group_threads = 4 * warp_size;
 constexpr int group_rows = 64;
 
+// The row of a thread's first sums, where the block's first warpgroups lie one below another.
+INLINE int own_row() { return threadIdx.x / warp_size * 16 + fragment_row(); }
+
 INLINE constexpr int row_half_of(int sum) { return sum / 2 % 2; }
 INLINE constexpr int column_of(int sum) { return sum / 4 * 8 + sum % 2; }  // from the lane's first
 

@@ -55,7 +55,8 @@ struct Work {
 
 template <class C>
 INLINE int w_row_of(const Params& params, const Work& work, int part) {
-  return work.first_feature + (C::gated ? part ? params.gate_row : params.up_row : part * part_rows);
+  if (C::gated) return work.first_feature + (part ? params.gate_row : params.up_row);
+  return work.first_feature + part * part_rows;
 }
 
 // A warp's 16 tokens of the output leave through two of these, in turns.
@@ -88,17 +89,15 @@ struct Shared {
   }
 };
 
-// A consumer thread's place among the sums. On the M side it has two rows, 8 apart.
-INLINE int own_m() { return threadIdx.x / warp_size * 16 + fragment_row(); }
-
+// Where one of a consumer thread's sums lies in a part.
 template <class C>
 INLINE int token_of(int sum) {
-  return C::tokens_on_n ? fragment_column() + column_of(sum) : own_m() + 8 * row_half_of(sum);
+  return C::tokens_on_n ? fragment_column() + column_of(sum) : own_row() + 8 * row_half_of(sum);
 }
 
 template <class C>
 INLINE int feature_of(int sum) {
-  return C::tokens_on_n ? own_m() + 8 * row_half_of(sum) : fragment_column() + column_of(sum);
+  return C::tokens_on_n ? own_row() + 8 * row_half_of(sum) : fragment_column() + column_of(sum);
 }
 
 template <class C>

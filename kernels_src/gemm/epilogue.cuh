@@ -71,7 +71,7 @@ class Epilogue {
     if constexpr (C::tokens_on_n) join_warps(largest);
 
     float* scales = params.out_scales + first_feature / scale_block * params.out_scales_stride;
-    const bool writes = C::tokens_on_n ? own_m() == 0 : fragment_column() == 0;
+    const bool writes = C::tokens_on_n ? own_row() == 0 : fragment_column() == 0;
     float inverses[own_tokens];
 #pragma unroll
     for (int t = 0; t < own_tokens; ++t) {
@@ -93,7 +93,8 @@ class Epilogue {
 #pragma unroll
     for (int t = 0; t < own_tokens; ++t)
 #pragma unroll
-      for (const float other : shared.magnitudes[token_in(t)]) largest[t] = fmaxf(largest[t], other);
+      for (const float other : shared.magnitudes[token_in(t)])
+        largest[t] = fmaxf(largest[t], other);
     Consumers::sync();
   }
 
@@ -113,8 +114,8 @@ class Epilogue {
       }
       publish_shared_writes();
       __syncwarp();
-      if (lane_id() == 0)
-        params.out_map.store(tile.box_address(0, 0), first_feature + box * columns, first_row, 0, 0);
+      const int column = first_feature + box * columns;
+      if (lane_id() == 0) params.out_map.store(tile.box_address(0, 0), column, first_row, 0, 0);
     }
   }
 
@@ -126,8 +127,9 @@ class Epilogue {
     for (int i = 0; i < C::part_sums; ++i) {
       const int m = 8 * row_half_of(i), n = column_of(i);
       const int down = C::tokens_on_n ? n : m, across = C::tokens_on_n ? m : n;
+      const i64 offset = down * params.out_row_stride + across * params.out_feature_stride;
       if (down < work.stop_row - row && across < params.features - feature)
-        out[down * params.out_row_stride + across * params.out_feature_stride] = bits_of<Output>(y[i]);
+        out[offset] = bits_of<Output>(y[i]);
     }
   }
 

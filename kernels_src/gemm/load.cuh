@@ -101,13 +101,14 @@ class Producer {
 
   INLINE void copy_scales(const Work& work, int source, int step) const {
     auto& scales = shared.scales[at.stage];
+    const float* of_step = params.x_scales + step * params.x_scales_stride;
     if (thread() < C::tokens)
-      copy_float_async(scales.x[thread()],
-                       source < 0 ? nullptr : params.x_scales + step * params.x_scales_stride + source);
+      copy_float_async(scales.x[thread()], source < 0 ? nullptr : of_step + source);
     if (const int part = thread() - warp_size; 0 <= part && part < C::parts) {
       const int block = min(w_row_of<C>(params, work, part) / scale_block, params.w_scale_rows - 1);
       const i64 row = work.expert * params.w_scale_rows + block;
-      copy_float_async(scales.w[part], params.w_scales + row * ceil_div(params.k, scale_block) + step);
+      const float* of_row = params.w_scales + row * ceil_div(params.k, scale_block);
+      copy_float_async(scales.w[part], of_row + step);
     }
   }
 

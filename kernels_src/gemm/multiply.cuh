@@ -140,7 +140,7 @@ class Multiplier {
     Piece piece;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int row = number % 2 * part_rows + own_m() + 8 * r, quarter = number / 2;
+      const int row = number % 2 * part_rows + own_row() + 8 * r, quarter = number / 2;
       piece.codes[r][0] = shared.w[at.stage].at(row, 32 * quarter);
       piece.codes[r][1] = shared.w[at.stage].at(row, 32 * quarter + 16);
       piece.scales[r] = shared.nvfp4_scales[at.stage][row][quarter];

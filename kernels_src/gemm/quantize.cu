@@ -103,7 +103,8 @@ quantize_nvfp4(const __grid_constant__ QuantizeParams params) {
   const float largest = fmaxf(early.largest_magnitude(), late.largest_magnitude());
   const u8 scale = *block.scale = bits_of<e4m3>(largest / 6 * global);
   const float step = unpack<f16>(widen<e4m3, false>(scale).x).x / global;
-  *block.codes = scale ? uint2{nvfp4_codes(early.over(step)), nvfp4_codes(late.over(step))} : uint2{};
+  const uint2 codes{nvfp4_codes(early.over(step)), nvfp4_codes(late.over(step))};
+  *block.codes = scale ? codes : uint2{};
 }
 
 // Each value times its block's scale, exactly. The global scale is left for the GEMM.

@@ -22,8 +22,9 @@ struct Half {
   static constexpr int channels = ceil_div(Channels, 16) * 16;
 
   using Copy = SwizzledTile<Stored, Tokens, Channels>;
-  using Tile = typename Choose<How == Conversion::transpose, SwizzledTile<Operand, channels, Tokens>,
-                               SwizzledTile<Operand, Tokens, Channels>>::type;
+  using Tile =
+      typename Choose<How == Conversion::transpose, SwizzledTile<Operand, channels, Tokens>,
+                      SwizzledTile<Operand, Tokens, Channels>>::type;
 };
 
 template <class Query_, class Key, class Value, class Output_, int HeadDim, int ValueDim,
@@ -62,9 +63,10 @@ struct Config {
 
   // Q stays in registers where they have room, which spares shared memory's bandwidth.
   static constexpr int sum_registers = tile_kv / 2 + 4 * value_steps + V::channels / 2;
+  static constexpr int other_registers =
+      40 + 16 * (softcap || alibi || block_scales) + 32 * integer_scores;
   static constexpr bool q_in_registers =
-      sum_registers + 4 * score_steps + (softcap || alibi || block_scales ? 56 : 40) + integer_scores * 32 <=
-      consumer_registers;
+      sum_registers + 4 * score_steps + other_registers <= consumer_registers;
 
   // K and V get two stages. What is left goes to a second stage for Q, and then to more of them.
   static constexpr int room = block_shared_bytes - 1024 - sizeof(QTile);

@@ -5,9 +5,6 @@
 
 namespace jc::prefill {
 
-// The row of a work's tile in which a consumer thread has its first sums.
-INLINE int own_row() { return threadIdx.x / warp_size * 16 + fragment_row(); }
-
 template <class C>
 class LogitMaker {
   static constexpr int count = C::tile_kv / 2;

@@ -16,7 +16,8 @@ struct MaskParams {
   int requests, queries, keys;  // the boolean mask's shape
 };
 
-__global__ void __launch_bounds__(group_threads) pack_mask(const __grid_constant__ MaskParams params) {
+__global__ void __launch_bounds__(group_threads)
+pack_mask(const __grid_constant__ MaskParams params) {
   const int height = gridDim.x / params.requests;
   const int request = blockIdx.x / height, first_query = blockIdx.x % height * 64;
   const auto queries_of = [&](int r) { return min(params.q.of(r).length, params.queries); };
@@ -36,7 +37,7 @@ __global__ void __launch_bounds__(group_threads) pack_mask(const __grid_constant
   u32 word = 0;
 #pragma unroll
   for (int bit = 0; bit < 32; ++bit) {
-    const int i = first_query + threadIdx.x / warp_size * 16 + fragment_row() + 8 * row_half_of(bit);
+    const int i = first_query + own_row() + 8 * row_half_of(bit);
     const int j = blockIdx.y * 64 + fragment_column() + column_of(bit);
     if (i < queries && j < keys && mask[i * params.query_stride + j * params.key_stride])
       word |= 1u << bit;

@@ -17,7 +17,8 @@ attention(const __grid_constant__ KvCache cache, const __grid_constant__ Params 
   const int warp = warp_id();
 
   if (threadIdx.x == 0) shared.init();
-  if (threadIdx.x == warp_size) params.q_map.prefetch(), cache.k_map.prefetch(), cache.v_map.prefetch();
+  if (threadIdx.x == warp_size)
+    params.q_map.prefetch(), cache.k_map.prefetch(), cache.v_map.prefetch();
   __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();

@@ -39,7 +39,9 @@ class Scheduler {
  private:
   static constexpr u32 section_tiles = (16 << 20) / C::tile_bytes;
 
-  INLINE int tiles_of(int request) const { return ceil_div(params.q.of(request).extent, C::tile_q); }
+  INLINE int tiles_of(int request) const {
+    return ceil_div(params.q.of(request).extent, C::tile_q);
+  }
 
   INLINE void fill(Work& work, u32 number) const {
     const Lengths::Span q = params.q.of(seeker.index), kv = params.kv.of(seeker.index);

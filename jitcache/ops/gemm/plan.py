@@ -96,7 +96,7 @@ def plan_gemm(options: Options, *specs: Spec) -> Plan:
         nvfp4_scales = it.w_scales if options.format == "nvfp4" else None
         maps = (
             not it.route_map and encode_rows(x, config.tokens, x_at, 128),
-            encode_rows(_as_bytes(w), BLOCK, w_at, 128, 256),
+            encode_rows(_as_bytes(w), BLOCK, w_at, 128, 128 if nvfp4_scales else 256),
             nvfp4_scales and encode_rows(nvfp4_scales, BLOCK, w_scales_at, 16),
             by_tma and out_at % 16 == 0 and encode_rows(out, _OUT_TILE_ROWS, out_at, 128),
         )
