@@ -16,6 +16,9 @@ class Multiplier {
       : shared(shared), steps(ceil_div(params.k, C::tile_k)), first_m(group * group_rows) {}
 
   INLINE void multiply(Sums<C>& sums) {
+#pragma unroll
+    for (int i = 0; i < C::parts * C::part_sums; ++i) flat(sums)[i] = 0;
+    pin(flat(sums));
     if constexpr (C::nvfp4) multiply_nvfp4(sums);
     else if constexpr (sizeof(Input) == 1) multiply_e4m3(sums);
     else multiply_16_bits(sums);
@@ -56,9 +59,9 @@ class Multiplier {
       begin_wgmmas();
       if constexpr (C::tokens_on_n)
 #pragma unroll
-        for (int part = 0; part < C::parts; ++part) start(sums[part], part, step);
+        for (int part = 0; part < C::parts; ++part) start(sums[part], part, true);
       else
-        start(flat(sums), 0, step);
+        start(flat(sums), 0, true);
       end_wgmmas();
       await_wgmmas<1>();
       if (step) shared.release(before);
@@ -70,8 +73,6 @@ class Multiplier {
   // The tensor cores keep only some 14 bits of an e4m3 sum. So each 128 channels are summed apart,
   // and then scaled into a float32 total.
   INLINE void multiply_e4m3(Sums<C>& sums) {
-#pragma unroll
-    for (int i = 0; i < C::parts * C::part_sums; ++i) flat(sums)[i] = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
       await_stage();
@@ -108,7 +109,7 @@ class Multiplier {
         begin_wgmmas();
 #pragma unroll
         for (int s = 0; s < 4; ++s)
-          wgmma<Input>(sums[i % 2], w[s], x.columns(i / 2 * 4 + s), step || i / 2 || s);
+          wgmma<Input>(sums[i % 2], w[s], x.columns(i / 2 * 4 + s), true);
         end_wgmmas();
         await_wgmmas<1>();
       }

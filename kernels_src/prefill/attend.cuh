@@ -24,6 +24,9 @@ class Consumer {
     await_turn(), start_scores(), pass_turn();
     finish_scores<0>();
     pack_weights();
+#pragma unroll  // left undefined, they make NVRTC before 12.9 serialise the wgmmas
+    for (int i = 0; i < C::V::channels / 2; ++i) sums[i] = 0;
+    pin(sums);
 
     for (;;) {
       bool add = false;

@@ -64,7 +64,7 @@ struct Config {
   // Q stays in registers where they have room, which spares shared memory's bandwidth.
   static constexpr int sum_registers = tile_kv / 2 + 4 * value_steps + V::channels / 2;
   static constexpr int other_registers =
-      40 + 16 * (softcap || alibi || block_scales) + 32 * integer_scores;
+      40 + 16 * (softcap || alibi || custom_mask || block_scales) + 32 * integer_scores;
   static constexpr bool q_in_registers =
       sum_registers + 4 * score_steps + other_registers <= consumer_registers;
 
