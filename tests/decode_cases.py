@@ -3,12 +3,14 @@
 import random
 from dataclasses import dataclass, replace
 
+import pytest
 import torch
 
 E4M3 = torch.float8_e4m3fn
 LAYOUTS = ["NHD", "HND", "NHD in one", "HND in one", "pool", "linear", "linear NHD pair"]
 AWKWARD = [1, 0, 2, 15, 17, 63, 64, 65, 0, 127, 129, 300, 1000, 5000]
 NOWHERE = 2**30
+CACHES = pytest.mark.parametrize("kv_dtype", [None, E4M3, torch.int8], ids=["same", "e4m3", "int8"])
 
 
 @dataclass

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from decode_cases import AWKWARD, E4M3, LAYOUTS, make_case
+from decode_cases import AWKWARD, CACHES, E4M3, LAYOUTS, make_case
 from decode_reference import run
 from pairwise import pairwise
 
@@ -13,7 +13,6 @@ from jitcache.ops import Rope, decode_attention
 pytestmark = pytest.mark.gpu
 
 LENGTHS = [1, 0, 17, 64, 129, 300, 2500]
-CACHES = pytest.mark.parametrize("kv_dtype", [None, E4M3, torch.int8], ids=["same", "e4m3", "int8"])
 SHIFTED = {"cyclic_window": 200, "sink_tokens": 4, "position_shift": True}
 
 FEATURES = {

@@ -2,15 +2,13 @@
 
 import pytest
 import torch
-from decode_cases import AWKWARD, E4M3, LAYOUTS, Case, Request, make_case
+from decode_cases import AWKWARD, CACHES, E4M3, LAYOUTS, Case, Request, make_case
 from decode_reference import check, run
 from ropes import SCALINGS
 
 from jitcache.ops import Rope, generation_step
 
 pytestmark = pytest.mark.gpu
-
-CACHES = pytest.mark.parametrize("kv_dtype", [None, E4M3, torch.int8], ids=["same", "e4m3", "int8"])
 
 
 @CACHES
