@@ -9,12 +9,12 @@ NAMES = (
     "drafts",
     "merge",
     "tree_mask",
-    "prefill",
     "gemm",
     "launch",
     "load",
     "build",
     "scale",
+    "prefill",  # last, since its peers take minutes to build
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
