@@ -31,7 +31,7 @@ _NO_EXTRAS = {name: absent() for name in Extras._fields}
 class _Step(NamedTuple):
     """Passed as `bias`, it makes `decode_attention` run a whole step.
 
-    A function that both called would add a twentieth to the host's cost of a plain call.
+    A function that both called would add a Python call to every plain one.
     """
 
     bias: torch.Tensor | None
