@@ -93,6 +93,7 @@ def zeros(*shape, dtype=torch.bfloat16):
         ({"kv_cache": zeros(1, 2, 16, 2, 128), "page_table": None}, "a row for each of 2 requests"),
         ({"out": zeros(2, 8, 128, dtype=torch.half)}, "output's dtype must be bfloat16 or"),
         ({"out": zeros(2, 8, 64)}, r"out must be bfloat16 \[2, 8, 128\]"),
+        ({"kv_starts": zeros(2, dtype=torch.int)}, "kv_starts goes with a row for each request"),
         ({"windw": 4}, "no keyword windw; did you mean window"),
         ({"window": 0}, "window must be an integer from 1"),
         ({"window": [4]}, "an option has the wrong type"),

@@ -12,13 +12,10 @@ from .helix import config as helix
 from .model import Model, Row
 from .prefill import config as prefill
 from .rules import runs_on
-from .sources import KERNELS_SRC
+from .sources import is_shipped, needs_hopper
 from .tree_mask import config as tree_mask
 
 DEFAULT_ARCH = "sm_90a"
-
-_FOLDER = f"{KERNELS_SRC.resolve()}/"
-_HOPPER_ONLY = (f"{_FOLDER}prefill/", f"{_FOLDER}gemm/")
 
 
 class Operator(NamedTuple):
@@ -49,6 +46,6 @@ OPERATORS = {
 
 def lacks_target(source: str, arch: str) -> bool:
     """Whether `source` is an operator's, and cannot be built for `arch`."""
-    if source.startswith(_HOPPER_ONLY):
+    if needs_hopper(source):
         return arch != DEFAULT_ARCH
-    return source.startswith(_FOLDER) and not runs_on(arch)
+    return is_shipped(source) and not runs_on(arch)

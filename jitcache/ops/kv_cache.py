@@ -11,8 +11,8 @@ from .rules import require_page_size
 from .tensors import Spec, require_aligned
 from .tiles import encode_rows
 
-_HALF = struct.Struct("<Q4q")
-_KV_CACHE = struct.Struct(f"<128s 128s Qqq ii {_HALF.size}s {_HALF.size}s 16x")
+_HALF = struct.Struct("<Q3q2i")
+_KV_CACHE = struct.Struct(f"<128s 128s Qqq ii {_HALF.size}s {_HALF.size}s Q8x")
 _MAX_TOKENS = 2**30
 
 
@@ -49,9 +49,15 @@ class CacheLayout(NamedTuple):
         q.require(size > 0 and not spare, f"have a multiple of the cache's {self.kv_heads} heads")
         return size
 
-    def pack(self, k_address: int, v_address: int, table_address: int, tile_tokens: int) -> bytes:
+    def check_starts(self, starts: Spec | None, requests: int) -> None:
+        if starts:
+            if self.table:
+                raise UsageError("kv_starts goes with a row for each request, not a page_table")
+            starts.require_dense(torch.int32, requests)
+
+    def pack(self, tile_tokens: int, k_at: int, v_at: int, table_at: int, starts_at: int) -> bytes:
         """Return the kernels' `KvCache`. `tile_tokens` is 0 for a kernel that does not use TMA."""
-        halves = [(self.k, k_address), (self.v, v_address + self.v_offset)]
+        halves = [(self.k, k_at), (self.v, v_at + self.v_offset)]
         tokens, table_stride, v_table_offset = tile_tokens, 0, 0
         if self.table:
             tokens = math.gcd(tokens, self.page_tokens)
@@ -63,13 +69,14 @@ class CacheLayout(NamedTuple):
         maps = [encode_rows(spec, tokens, at) if tile_tokens else b"" for spec, at in halves]
         page_shift = self.page_tokens.bit_length() - 1
         return _KV_CACHE.pack(
-            *maps, table_address, table_stride, v_table_offset, page_shift, tokens, *rows
+            *maps, table_at, table_stride, v_table_offset, page_shift, tokens, *rows, starts_at
         )
 
 
 def _pack_half(spec: Spec, address: int) -> bytes:
     strides = (stride * spec.dtype.itemsize for stride in spec.strides[:3])
-    return _HALF.pack(require_aligned(spec.name, address), *strides, spec.shape[0])
+    pages, tokens = (min(size, _MAX_TOKENS) for size in spec.shape[::2])
+    return _HALF.pack(require_aligned(spec.name, address), *strides, pages, tokens)
 
 
 def cache_layout(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
@@ -38,12 +38,17 @@ class PlanCache(Generic[Plan]):
             return make(options, *specs)
 
         self._plan, self._names = plan, names
+        self._stand_ins = [absent() for _ in names]
         self._latest: dict[Hashable, tuple[Registry, int, Callable[..., bool], Plan]] = {}
         forget_on_start(self)
 
     def _forget(self) -> None:
         self._plan.cache_clear()
         self._latest.clear()
+
+    def complete(self, *given: Any) -> tuple[torch.Tensor, ...]:
+        """Return these tensors, one for each name, with stand-ins for those that are None."""
+        return tuple([b if a is None else a for a, b in zip(given, self._stand_ins, strict=True)])
 
     def get(self, options: Hashable, tensors: tuple[torch.Tensor, ...]) -> Plan:
         try:

@@ -11,6 +11,9 @@ from ..errors import UsageError, did_you_mean
 
 OLDEST_ARCH = 80
 
+E4M3 = "float8_e4m3fn"
+WIDE, NARROW = ("float16", "bfloat16"), ("int8", E4M3)
+
 
 def runs_on(arch: str) -> bool:
     return int(arch[3:].rstrip("af")) >= OLDEST_ARCH

@@ -3,8 +3,17 @@
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
-_INSTALLED = (
-    _PACKAGE / "kernels_src"
-)  # a wheel holds them inside the package; a checkout, beside it
+_INSTALLED = _PACKAGE / "kernels_src"
 
+# A wheel holds them inside the package; a checkout, beside it.
 KERNELS_SRC = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / "kernels_src"
+
+_FOLDER = f"{KERNELS_SRC.resolve()}/"
+
+
+def is_shipped(source: str) -> bool:
+    return source.startswith(_FOLDER)
+
+
+def needs_hopper(source: str) -> bool:
+    return source.startswith((f"{_FOLDER}prefill/", f"{_FOLDER}gemm/"))

@@ -1,6 +1,5 @@
 """What the operators check of their tensors."""
 
-import math
 import numbers
 import struct
 from collections.abc import Callable, Mapping
@@ -11,8 +10,10 @@ import torch
 
 from ..errors import UsageError
 from ..kernel import Kernel
+from ..runtime.arrays import dense_strides
 from ..runtime.function import Function
 from .rules import OLDEST_ARCH, runs_on
+from .sources import needs_hopper
 
 _FLOAT32_MAX = 3.4e38
 _SCALE = struct.Struct("<Qf4x")
@@ -46,7 +47,7 @@ class Spec(NamedTuple):
 
     def require_dense(self, dtype: torch.dtype, *shape: int) -> None:
         self.require_shape(dtype, *shape)
-        axes = zip(shape, self.strides, _dense_strides(shape), strict=True)
+        axes = zip(shape, self.strides, dense_strides(shape, 1), strict=True)
         self.require(0 in shape or all(n == 1 or a == b for n, a, b in axes), "be contiguous")
 
     def require_dense_rows(self) -> None:
@@ -87,11 +88,7 @@ def describe(name: str, tensor: object) -> Spec:
 
 
 def dense(name: str, shape: tuple[int, ...], dtype: torch.dtype, device: int) -> Spec:
-    return Spec(name, shape, _dense_strides(shape), dtype, device)
-
-
-def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Spec(name, shape, dense_strides(shape, 1), dtype, device)
 
 
 def _spell(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
@@ -118,12 +115,10 @@ def sm_count(device: int) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-def specialize(
-    kernel: Kernel, device: int, params: Mapping[str, Any], *, hopper_only: bool = False
-) -> Function:
+def specialize(kernel: Kernel, device: int, params: Mapping[str, Any]) -> Function:
     """Return an operator's variant for `device`, which need not be the current one."""
     gpu = torch.cuda.get_device_properties(device)
-    if hopper_only and gpu.major != 9:
+    if needs_hopper(kernel._template.path or "") and gpu.major != 9:
         raise UsageError(f"{kernel.name} needs a Hopper GPU (sm_90), not the {gpu.name}")
     if not runs_on(f"sm_{gpu.major}{gpu.minor}"):
         raise UsageError(f"{kernel.name} needs sm_{OLDEST_ARCH} or later, not the {gpu.name}")

@@ -18,21 +18,23 @@ struct KvCache {
   struct Half {
     u8* address;
     i64 page_stride, head_stride, token_stride;  // in bytes
-    i64 pages;
+    int pages, page_tokens;
 
-    // Null for a page that is not in the pool, which TMA too reads as zeros.
+    // Null outside the tensor, which TMA too reads as zeros.
     INLINE u8* row(int page, int head, int token) const {
-      if (page < 0 || page >= pages) return nullptr;
+      if (u32(page) >= pages || u32(token) >= page_tokens) return nullptr;
       return address + page * page_stride + head * head_stride + token * token_stride;
     }
   } k, v;
+  const int* starts;  // the left padding of a linear cache's rows; may be null
 
   struct Place {
     int k_page, v_page, token;
   };
 
   INLINE Place locate(int request, int slot) const {
-    if (!table) return {request, request, slot};
+    if (!table)
+      return {request, request, slot + (starts ? clamp(starts[request], 0, k.page_tokens) : 0)};
     const int* entry = table + request * table_stride + (slot >> page_shift);
     return {entry[0], entry[v_table_offset], slot & (1 << page_shift) - 1};
   }

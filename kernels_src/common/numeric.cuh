@@ -84,12 +84,14 @@ INLINE float2 unpack(u32 pair) {
 }
 
 template <class T>
+struct alignas(4 * sizeof(T)) Four {
+  Pair<T> low, high;
+};
+
+template <class T>
 INLINE void store_four(T* destination, float4 values) {
-  struct alignas(4 * sizeof(T)) Four {
-    Pair<T> low, high;
-  };
-  *reinterpret_cast<Four*>(destination) = {pack<T>(values.x, values.y),
-                                           pack<T>(values.z, values.w)};
+  *reinterpret_cast<Four<T>*>(destination) = {pack<T>(values.x, values.y),
+                                              pack<T>(values.z, values.w)};
 }
 
 struct Eight {

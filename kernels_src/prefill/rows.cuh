@@ -85,9 +85,7 @@ class Rows {
   static INLINE void store_row(typename C::Output* out, bool exists, bool padding,
                                const Sums<C>& sums, int r, float f) {
     using Two = Pair<typename C::Output>;
-    struct alignas(2 * sizeof(Two)) Four {
-      Two low, high;
-    };
+    using Four = jc::Four<typename C::Output>;
     const int lane = lane_id() % 4;
 #pragma unroll
     for (int first = 0; first < C::V::channels; first += 16) {

@@ -70,7 +70,8 @@ def decode_attention(
         v_scale: The same for V.
         out: Where to write the result, which has q's shape.
         pdl: Let the kernel set itself up while the one before it finishes.
-        features: Windows, soft cap, sinks, statistics, e4m3 output, speculative tokens and beams.
+        features: Windows, soft cap, sinks, statistics, e4m3 output, speculative tokens, beams
+            and left padding.
 
     Returns:
         The output; with `stats`, the output and the statistics.
@@ -80,14 +81,14 @@ def decode_attention(
     else:
         k, v = kv_cache, _NO_V
     table = _NO_TABLE if page_table is None else page_table
-    out_scale, stats, pointers = 1.0, None, b""
+    out_scale, stats, pointers, starts_address = 1.0, None, b"", 0
     if features:
         out_scale, extras, options = _take_tensors(features)
         tensors = (q, k, v, seq_lens, table, _NO_OUT if out is None else out, *extras)
         plan = _plans.get((layout, *options), tensors)
-        *addresses, stats_address, bias_address = [tensor.data_ptr() for tensor in extras]
+        *addresses, stats_address, bias_address, starts_address = [it.data_ptr() for it in extras]
         if features.get("stats"):
-            stats = plan.allocate_stats() if extras[-2] is _NO_EXTRAS["stats"] else extras[-2]
+            stats = plan.allocate_stats() if extras[-3] is _NO_EXTRAS["stats"] else extras[-3]
             stats_address = require_aligned("stats", stats.data_ptr(), 8)
         pointers = _POINTERS.pack(*addresses, stats_address)
     elif out is None:
@@ -104,7 +105,7 @@ def decode_attention(
     if (q_address | out_address) % 16:
         require_aligned("qkv" if append else "q", q_address)
         require_aligned("out", out_address)
-    cache = plan.pack_cache(k_address, v.data_ptr() or k_address, table.data_ptr())
+    cache = plan.pack_cache(k_address, v.data_ptr() or k_address, table.data_ptr(), starts_address)
     if scale is None:
         scale = plan.default_scale
     all_floats = type(scale) is type(k_scale) is type(v_scale) is type(out_scale) is float

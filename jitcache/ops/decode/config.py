@@ -6,7 +6,7 @@ from typing import Any, Required, TypedDict
 
 from ...errors import UsageError
 from ...kernel import Kernel
-from ..rules import dtype_among, integer, switch
+from ..rules import E4M3, NARROW, WIDE, dtype_among, integer, switch
 from ..sources import KERNELS_SRC
 
 _CONFIG = "jc::decode::Config<{dtype}, {kv_dtype}, {out_dtype}, {head_dim}, {rows}, {features}>"
@@ -82,14 +82,14 @@ class DecodeConfig:
 
 def choose_config(problem: Mapping[str, Any]) -> DecodeConfig:
     """Return the variant for a `Problem`, or raise UsageError if there is none."""
-    dtype = dtype_among("q's dtype", problem.get("dtype"), "float16", "bfloat16")
+    dtype = dtype_among("q's dtype", problem.get("dtype"), *WIDE)
 
     def same_or(field: str, name: str, *others: str) -> str:
         value = problem.get(field)
         return dtype if value in (None, "auto") else dtype_among(name, value, dtype, *others)
 
-    kv_dtype = same_or("kv_dtype", "the cache's dtype", "int8", "float8_e4m3fn")
-    out_dtype = same_or("out_dtype", "the output's dtype", "float8_e4m3fn")
+    kv_dtype = same_or("kv_dtype", "the cache's dtype", *NARROW)
+    out_dtype = same_or("out_dtype", "the output's dtype", E4M3)
     head_dim: Any = problem.get("head_dim")
     if head_dim not in range(32, 257, 16):
         raise UsageError(f"head_dim must be a multiple of 16 from 32 to 256, not {head_dim!r}")

@@ -36,10 +36,11 @@ class Features(TypedDict, total=False):
     position_offsets: torch.Tensor | None
 
     indirection: torch.Tensor | None
+    kv_starts: torch.Tensor | None
 
 
 class Extras(NamedTuple):
-    """The optional tensors. All but `bias` are in the order of the kernel's `Params`."""
+    """The optional tensors. Up to `stats` they are in the order of the kernel's `Params`."""
 
     q_lens: Spec | None = None
     mask: Spec | None = None
@@ -48,6 +49,7 @@ class Extras(NamedTuple):
     sinks: Spec | None = None
     stats: Spec | None = None
     bias: Spec | None = None
+    kv_starts: Spec | None = None
 
 
 @dataclass(frozen=True)

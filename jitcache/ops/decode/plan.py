@@ -37,7 +37,7 @@ class Plan:
     function: Function
     device: int
     grid: tuple[int, int] | None  # None for a batch of no tokens
-    pack_cache: Callable[[int, int, int], bytes]  # from the addresses of K, V and the table
+    pack_cache: Callable[[int, int, int, int], bytes]  # from K, V, the table and the starts
     scratch: Scratch
     allocate_out: Allocate
     allocate_stats: Allocate
@@ -76,6 +76,7 @@ def plan_decode(
         (qkv or q).require(tokens == requests * max_q, rule)
 
     cache = cache_layout(k, v, page_table, layout, requests)
+    cache.check_starts(extras.kv_starts, requests)
     cache.k.require(0 not in cache.k.shape, "not be empty")
     same = (cache.v.dtype, cache.v.shape) == (cache.k.dtype, cache.k.shape)
     cache.v.require(same, "have K's dtype and head size")
@@ -123,7 +124,7 @@ def plan_decode(
         function,
         q.device,
         (columns, rows) if requests and tokens else None,
-        lru_cache(maxsize=256)(partial(cache.pack, tile_tokens=tile_tokens)),  # for each layer
+        lru_cache(maxsize=256)(partial(cache.pack, tile_tokens)),  # for each layer
         shared_scratch(q.device, columns * rows * constants["block_scratch"], columns * rows),
         allocator(out),
         allocator(stats),

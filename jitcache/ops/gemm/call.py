@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from ...errors import UsageError
-from ..plans import PlanCache, absent
+from ..plans import PlanCache
 from ..rules import integer, positive
 from ..tensors import current_stream, require_aligned
 from .config import MOST_EXPERTS
@@ -25,7 +25,6 @@ _NAMES = ("x", "w", "out", "offsets or counts", "route_map")
 _NAMES_OF_SCALES = ("x's scales", "w's scales", "out's scales")
 
 _plans = PlanCache(plan_gemm, *_NAMES, *_NAMES_OF_SCALES)
-_STAND_INS = [absent() for _ in (*_NAMES, *_NAMES_OF_SCALES)]
 
 
 def grouped_gemm(
@@ -77,8 +76,8 @@ def grouped_gemm(
     x = widen_nvfp4(x) if isinstance(x, Nvfp4) else x
     (x, x_scales), (w, w_scales), (out, out_scales) = map(_split, (x, w, out))
 
-    given = (x, w, out, sizes if on_gpu else None, route_map, x_scales, w_scales, out_scales)
-    tensors: Any = tuple(b if a is None else a for a, b in zip(given, _STAND_INS, strict=True))
+    scale_tensors = (x_scales, w_scales, out_scales)
+    tensors = _plans.complete(x, w, out, sizes if on_gpu else None, route_map, *scale_tensors)
     options = Options(kind, counts is None, token_tile, gate, out_dtype, transpose_out, orientation)
     plan = _plans.get(options, tensors)
     host_sizes = b"" if on_gpu else _pack_host_sizes(sizes, options, plan)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import UsageError
 from ...kernel import Kernel
-from ..rules import dtype_among, require_known, switch
+from ..rules import E4M3, WIDE, dtype_among, require_known, switch
 from ..sources import KERNELS_SRC
 
 _CONFIG = "jc::gemm::Config<{dtype}, {out_dtype}, {tokens}, {features}>"
@@ -38,8 +38,6 @@ QUANTIZE_FP8, QUANTIZE_NVFP4, WIDEN_NVFP4 = (
 WIDENED = {"dtype": "bfloat16"}  # what NVFP4 tokens are multiplied as
 
 MOST_EXPERTS = 512
-WIDE = ("float16", "bfloat16")
-E4M3 = "float8_e4m3fn"
 FIELDS = ("dtype", "format", "out_dtype", "gated", "routed", "orientation")
 
 _FORMATS = {"plain": [], "block_fp8": ["BlockScales"], "nvfp4": ["Nvfp4"]}

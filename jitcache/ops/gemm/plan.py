@@ -77,7 +77,7 @@ def plan_gemm(options: Options, *specs: Spec) -> Plan:
     out_scales = _out_scales(it, out, options.format)
     require_one_gpu(*it)
 
-    function = specialize(GEMM, x.device, vars(config), hopper_only=True)
+    function = specialize(GEMM, x.device, vars(config))
     pair = function.cubin.constants["pair"]
     by_tma = out.strides[1] == 1 and out.strides[0] * dtype.itemsize % 16 == 0
     by_tma &= features * dtype.itemsize % 16 == 0 and "TokensOnN" not in config.features

@@ -139,6 +139,4 @@ def _launch(
         *(*strides[0][:2], *strides[1][:2], *strides[2], *shape),
     )
     stream = current_stream(device)
-    specialize(kernel, device, config, hopper_only=True)(
-        params, grid=grid, stream=stream, device=device
-    )
+    specialize(kernel, device, config)(params, grid=grid, stream=stream, device=device)

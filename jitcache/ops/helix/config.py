@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...kernel import Kernel
-from ..rules import dtype_among
+from ..rules import WIDE, dtype_among
 from ..sources import KERNELS_SRC
 
 MOST_RANKS = 256
@@ -19,7 +19,7 @@ MERGE = Kernel(
 
 def choose_config(dtype: object, ranks: int) -> dict[str, Any]:
     """`batch` is the ranks that one thread reads at once."""
-    dtype = dtype_among("the outputs' dtype", dtype, "float16", "bfloat16")
+    dtype = dtype_among("the outputs' dtype", dtype, *WIDE)
     return {"dtype": dtype, "batch": 4 if ranks <= 16 else 16}
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Unpack
 import torch
 
 from ...errors import UsageError
-from ..plans import PlanCache, absent
+from ..plans import PlanCache
 from ..ragged import LENGTHS
 from ..tensors import current_stream, pack_scale, require_aligned
 from .features import Extras, Features, Scale
@@ -20,7 +20,6 @@ _NAMES = ("q", "kv", "kv's V", "out", *Batch._fields, *Extras._fields)
 _INPUT_SCALES = Extras._fields[-3:]
 
 _plans = PlanCache(plan_prefill, *_NAMES)
-_STAND_INS = [absent() for _ in _NAMES]
 
 
 def prefill_attention(
@@ -32,6 +31,7 @@ def prefill_attention(
     cu_kv_seqlens: torch.Tensor | None = None,
     kv_lens: torch.Tensor | None = None,
     page_table: torch.Tensor | None = None,
+    kv_starts: torch.Tensor | None = None,
     layout: Literal["NHD", "HND"] | None = None,
     kv_heads: int | None = None,
     scale: Scale | None = None,
@@ -53,6 +53,7 @@ def prefill_attention(
         cu_kv_seqlens: The same as `cu_seqlens` for ragged K and V; by default q's.
         kv_lens: The same as `q_lens` for padded or paged K and V; by default q's.
         page_table: As decode takes it.
+        kv_starts: int32 `[requests]`: the left padding of K and V, which `kv_lens` does not count.
         layout: Whether K and V have `[tokens, heads, D]` ("NHD") or `[heads, tokens, D]` ("HND").
         kv_heads: Of packed QKV.
         scale: The logits' factor; `D ** -0.5` by default. A number, or one float32 on the GPU.
@@ -67,8 +68,8 @@ def prefill_attention(
     options: dict[str, Any] = dict(features)
     scales = {name: options.pop(name, None) for name in ("out_scale", *_INPUT_SCALES)}
     extras = _take_tensors(options, scales)
-    given = (q, k, v, out, cu_seqlens, q_lens, cu_kv_seqlens, kv_lens, page_table, *extras)
-    tensors = tuple(b if a is None else a for a, b in zip(given, _STAND_INS, strict=True))
+    batch = (cu_seqlens, q_lens, cu_kv_seqlens, kv_lens, page_table, kv_starts)
+    tensors = _plans.complete(q, k, v, out, *batch, *extras)
     plan = _plans.get((layout, kv_heads, tuple(options.items())), tensors)
 
     out = plan.allocate_out() if out is None else out
@@ -82,7 +83,9 @@ def prefill_attention(
         params = _pack(plan, at, scales, "block_size" in options, plan.scratch.addresses(stream)[1])
         k_address = at["q" if k is None else "kv"]
         v_address = k_address if v is None else at["kv's V"]
-        cache = plan.pack_cache(k_address + inputs.k_offset, v_address, at["page_table"])
+        cache = plan.pack_cache(
+            k_address + inputs.k_offset, v_address, at["page_table"], at["kv_starts"]
+        )
         plan.function(cache, params, grid=plan.blocks, stream=stream, device=device, pdl=pdl)
     return out if stats is None else (out, stats)
 

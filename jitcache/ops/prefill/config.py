@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import UsageError
 from ...kernel import Kernel
-from ..rules import dtype_among, switch
+from ..rules import NARROW, WIDE, dtype_among, switch
 from ..sources import KERNELS_SRC
 
 _CONFIG = (
@@ -38,8 +38,6 @@ QUANTIZE = Kernel(
     constants={"block": "jc::prefill::quantize_threads"},
 )
 
-WIDE = ("float16", "bfloat16")
-NARROW = ("int8", "float8_e4m3fn")
 BLOCK_SIZES = (64, 128, 192, 256)
 
 _SWITCHES = {
@@ -97,12 +95,11 @@ def choose_config(problem: Mapping[str, Any]) -> PrefillConfig:
         features.append("BlockScales")
         widths = widths if require_block_size(block_size) % 128 == 0 else (64,)
     tile_kv = next((n for n in widths if _fits(n, head_dim, value_dim, k_dtype != dtype)), 64)
+    # With small heads the softmax is the limit, and needs more warps.
     lean = wide and k_dtype == dtype and not features and max(head_dim, value_dim) <= 64
     return PrefillConfig(
         *(dtype, k_dtype, v_dtype, out_dtype, int(head_dim), int(value_dim)),
-        consumers=3
-        if lean
-        else 2,  # with small heads the softmax is the limit, and needs more warps
+        consumers=3 if lean else 2,
         tile_kv=tile_kv,
         features=f"With<{', '.join(features)}>",
     )

@@ -19,6 +19,7 @@ class Batch(NamedTuple):
     cu_kv_seqlens: Spec | None
     kv_lens: Spec | None
     page_table: Spec | None
+    kv_starts: Spec | None
 
 
 class Inputs(NamedTuple):
@@ -46,18 +47,19 @@ def find_inputs(
         k = v = k.select(0, 2, 3)
     queries = find_tokens(q, batch.cu_seqlens, batch.q_lens)
 
+    if (needy := batch.page_table or batch.kv_starts) and not batch.kv_lens:
+        raise UsageError(f"{needy.name} needs kv_lens")
     ragged = len(k.shape) == 3
     if ragged:
         cache = _ragged_cache(k, v, batch, queries.requests)
     else:
         if batch.cu_kv_seqlens:
             k.require(False, "be [tokens, heads, D], as there is cu_kv_seqlens")
-        if batch.page_table and not batch.kv_lens:
-            raise UsageError("a page_table needs kv_lens")
         if batch.kv_lens:
             batch.kv_lens.require_dense(torch.int32, queries.requests)
         layout = layout or ("NHD" if v and not batch.page_table else None)
         cache = cache_layout(k, v, batch.page_table, layout, queries.requests)
+        cache.check_starts(batch.kv_starts, queries.requests)
 
     follows = not (batch.cu_kv_seqlens or batch.kv_lens) and bool(batch.cu_seqlens or batch.q_lens)
     if follows and (ragged != bool(batch.cu_seqlens) or cache.page_tokens != queries.most):

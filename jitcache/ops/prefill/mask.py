@@ -55,7 +55,7 @@ def pack_mask(
     if not requests:
         return PackedMask(bits, rows.zero_())
     addresses = (mask.data_ptr(), bits.data_ptr(), rows.data_ptr())
-    specialize(PACK_MASK, spec.device, {}, hopper_only=True)(
+    specialize(PACK_MASK, spec.device, {})(
         _PARAMS.pack(*addresses, q, kv, *spec.strides, *spec.shape),
         grid=(requests * height, width),
         stream=current_stream(spec.device),

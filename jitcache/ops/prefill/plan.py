@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     device: int
     blocks: int
     encode_q: Callable[[int], bytes]
-    pack_cache: Callable[[int, int, int], bytes]  # from the addresses of K, V and the table
+    pack_cache: Callable[[int, int, int, int], bytes]  # from K, V, the table and the starts
     inputs: Inputs
     scratch: Scratch
     allocate_out: Callable[[], torch.Tensor]
@@ -79,7 +79,7 @@ def plan_prefill(
     scale_blocks = _scale_blocks(extras, block_sizes, inputs, batch)
     require_one_gpu(q, cache.k, cache.v, out, *optional)
 
-    function = specialize(ATTENTION, q.device, vars(config), hopper_only=True)
+    function = specialize(ATTENTION, q.device, vars(config))
     tile_q = function.cubin.constants["tile_q"]
     most_works = heads * (rows * tokens // tile_q + queries.requests) if rows * tokens else 0
     return Plan(
@@ -87,7 +87,7 @@ def plan_prefill(
         q.device,
         min(most_works, sm_count(q.device)) if queries.requests else 0,
         partial(encode_rows, queries.spec, tile_q),
-        lru_cache(maxsize=256)(partial(cache.pack, tile_tokens=config.tile_kv)),
+        lru_cache(maxsize=256)(partial(cache.pack, config.tile_kv)),
         inputs,
         shared_scratch(q.device, 0, 2),
         allocator(out),

@@ -75,6 +75,6 @@ def quantize_blocks(
             *(*tokens.strides, *out_strides, heads, head_dim // 8, block_size, shape[2]),
         )
         stream = current_stream(spec.device)
-        function = specialize(QUANTIZE, spec.device, config, hopper_only=True)
+        function = specialize(QUANTIZE, spec.device, config)
         function(params, grid=scales.numel(), stream=stream, device=spec.device)
     return values, scales

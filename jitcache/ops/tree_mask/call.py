@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ...errors import UsageError
-from ..plans import PlanCache, absent
+from ..plans import PlanCache
 from ..tensors import current_stream
 from .plan import SIZES, Tiling, plan_mask
 
@@ -20,7 +20,6 @@ class TreeMask(NamedTuple):
 
 
 _plans = PlanCache(plan_mask, "mask", "q_lens", "kv_lens", "first_sparse", *TreeMask._fields)
-_NO_FIRST_SPARSE, _NO_OUT = absent(), (absent(), absent(), absent())
 
 
 def prepare_tree_mask(
@@ -54,12 +53,12 @@ def prepare_tree_mask(
     """
     if out is not None and not (isinstance(out, tuple | list) and len(out) == 3):
         raise UsageError("out must be three tensors: the bits, the offsets and the starts")
-    inputs = (mask, q_lens, kv_lens, _NO_FIRST_SPARSE if first_sparse is None else first_sparse)
+    tensors = _plans.complete(mask, q_lens, kv_lens, first_sparse, *(out or [None] * 3))
     options = (Tiling(group_size, tile_q, tile_kv, step_q, step_kv), max_kv_len)
-    function, device, grid, allocators, sizes = _plans.get(options, (*inputs, *(out or _NO_OUT)))
+    function, device, grid, allocators, sizes = _plans.get(options, tensors)
     result = TreeMask(*(out or (allocate() for allocate in allocators)))
     if grid:
-        params = _PARAMS.pack(*(tensor.data_ptr() for tensor in (*inputs, *result)), sizes)
+        params = _PARAMS.pack(*(tensor.data_ptr() for tensor in (*tensors[:4], *result)), sizes)
         stream = current_stream(device)
         function(params, grid=grid, stream=stream, device=device, pdl=pdl)
     return result
