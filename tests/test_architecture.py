@@ -21,7 +21,7 @@ LAYERS = [
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 ONLY_IN = {"cuda": "runtime", "torch": "ops", "diskcache": "store", "pydantic": "build"}
-ONLY_IN |= {"obstore": "store", "distributed": "build"}
+ONLY_IN |= {"obstore": "store", "distributed": "build", "transformers": "ops"}
 
 
 def imports_of(path):

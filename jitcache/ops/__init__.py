@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .gemm.quantize import quantize_fp8 as quantize_fp8
     from .gemm.quantize import quantize_nvfp4 as quantize_nvfp4
     from .helix.call import helix_merge as helix_merge
+    from .huggingface import register_transformers as register_transformers
     from .prefill.call import prefill_attention as prefill_attention
     from .prefill.mask import pack_mask as pack_mask
     from .prefill.quantize import quantize_blocks as quantize_blocks
@@ -35,6 +36,7 @@ _MODULES = {
     "pack_mask": ".prefill.mask",
     "quantize_blocks": ".prefill.quantize",
     "Rope": ".rope",
+    "register_transformers": ".huggingface",
     "prepare_tree_mask": ".tree_mask.call",
 }
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import struct
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from ..errors import UsageError
@@ -30,7 +31,7 @@ class Rope:
         vision_span: (v, n) gives the n tokens after position v one position between them.
     """
 
-    __slots__ = ("_dim", "_packed")
+    __slots__ = ("_dim", "_packed", "text")
 
     def __init__(
         self,
@@ -64,6 +65,16 @@ class Rope:
             *turns,
             *[0] * (2 * _MOST_PAIRS - dim),
         )
+        self.text = self._packed.rstrip(b"\0").hex()
+        """The form that a custom op takes."""
+
+    @classmethod
+    @lru_cache(maxsize=64)
+    def from_text(cls, text: str) -> "Rope":
+        rope = cls.__new__(cls)
+        rope.text, rope._packed = text, bytes.fromhex(text).ljust(_ROPE.size, b"\0")
+        rope._dim = integer("Rope's dim", _ROPE.unpack(rope._packed)[0], 2, 2 * _MOST_PAIRS)
+        return rope
 
     @property
     def dim(self) -> int:

@@ -1,5 +1,8 @@
 """Scratch memory for kernels whose blocks hand results to each other."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
@@ -12,6 +15,22 @@ class _Allocation(NamedTuple):
     capture: int | None
     addresses: tuple[int, int]
     tensors: tuple[torch.Tensor, torch.Tensor]
+
+
+_of_call: ContextVar[list[_Allocation] | None] = ContextVar("scratch", default=None)
+
+
+@contextmanager
+def own_scratch() -> Iterator[None]:
+    """Scratch that is allocated within this is freed at its end, except the default stream's.
+
+    torch.compile warms up and captures in a memory pool where only the graph's results may remain.
+    """
+    token = _of_call.set([])
+    try:
+        yield
+    finally:
+        _of_call.reset(token)
 
 
 class Scratch:
@@ -36,7 +55,11 @@ class Scratch:
             memory = torch.empty(self._size, dtype=torch.uint8, device=self._device)
             zeros = torch.zeros(self._counters, dtype=torch.int32, device=self._device)
             addresses = (memory.data_ptr(), zeros.data_ptr())
-            found = allocations[stream] = _Allocation(capture, addresses, (memory, zeros))
+            found = _Allocation(capture, addresses, (memory, zeros))
+            if stream and (of_call := _of_call.get()) is not None:
+                of_call.append(found)
+            else:
+                allocations[stream] = found
         return found.addresses
 
 

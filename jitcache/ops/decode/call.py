@@ -6,8 +6,10 @@ from typing import Any, Literal, NamedTuple, Unpack
 import torch
 
 from ...errors import UsageError
+from ..library import CustomOp, is_traced
 from ..plans import PlanCache, absent
 from ..tensors import current_stream, pack_float_scales, pack_scales, require_aligned
+from . import schema
 from .features import Extras, Features
 from .plan import QKV_SIZES, SIZES, plan_decode
 
@@ -76,6 +78,11 @@ def decode_attention(
     Returns:
         The output; with `stats`, the output and the statistics.
     """
+    if is_traced(q):
+        return _DECODE(
+            out, q=q, kv_cache=kv_cache, seq_lens=seq_lens, page_table=page_table,
+            layout=layout, scale=scale, k_scale=k_scale, v_scale=v_scale, pdl=pdl, **features,
+        )  # fmt: skip
     if isinstance(kv_cache, _PAIRS) and len(kv_cache) == 2:
         k, v = kv_cache
     else:
@@ -153,14 +160,17 @@ def generation_step(
         seq_lens: The lengths after this step.
         bias: One row of qkv's width and dtype.
     """
+    shared: dict[str, Any] = dict(
+        kv_cache=kv_cache, seq_lens=seq_lens, page_table=page_table, layout=layout,
+        scale=scale, k_scale=k_scale, v_scale=v_scale, out=out, pdl=pdl, **features,
+    )  # fmt: skip
+    if is_traced(qkv):
+        return _STEP(qkv=qkv, bias=bias, **shared)
     for name, value in (("k_scale", k_scale), ("v_scale", v_scale)):
         if not isinstance(value, torch.Tensor) and value == 0:
             raise UsageError(f"{name} must not be zero: the cache holds values divided by it")
-    more: dict[str, Any] = {**features, "bias": _Step(bias)}
-    return decode_attention(
-        qkv, kv_cache, seq_lens, page_table,
-        layout=layout, scale=scale, k_scale=k_scale, v_scale=v_scale, out=out, pdl=pdl, **more,
-    )  # fmt: skip
+    shared["bias"] = _Step(bias)
+    return decode_attention(qkv, **shared)
 
 
 def _take_tensors(features: Any) -> tuple[Any, list[torch.Tensor], tuple[Any, ...]]:
@@ -177,3 +187,19 @@ def _take_tensors(features: Any) -> tuple[Any, list[torch.Tensor], tuple[Any, ..
     features["stats"] = stats is not None and stats is not False
     out_scale = features.pop("out_scale", None)
     return 1.0 if out_scale is None else out_scale, extras, (bool(step), tuple(features.items()))
+
+
+_DECODE = CustomOp(
+    decode_attention,
+    "Tensor q, Tensor[] kv_cache, Tensor seq_lens",
+    schema.OPTIONAL,
+    schema.attention_results,
+    second="stats",
+)
+_STEP = CustomOp(
+    generation_step,
+    "Tensor qkv, Tensor(a!)[] kv_cache, Tensor seq_lens",
+    schema.OPTIONAL | {"Tensor": schema.OPTIONAL["Tensor"] + " bias"},
+    schema.step_results,
+    second="stats",
+)

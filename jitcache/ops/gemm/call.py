@@ -8,9 +8,11 @@ from typing import Any, Literal
 import torch
 
 from ...errors import UsageError
+from ..library import CustomOp, is_traced
 from ..plans import PlanCache
 from ..rules import integer, positive
 from ..tensors import current_stream, require_aligned
+from . import schema
 from .config import MOST_EXPERTS
 from .formats import BlockFp8, Nvfp4, pack_expert_scale
 from .plan import SIZES, Options, Plan, plan_gemm
@@ -68,6 +70,12 @@ def grouped_gemm(
         orientation: The side of the tensor cores that has the tokens; by default the faster one.
         pdl: Let the kernel set itself up while the one before it finishes.
     """
+    if is_traced(_split(x)[0]):
+        return _OP(
+            out, x=x, w=w, offsets=offsets, counts=counts, token_tile=token_tile,
+            route_map=route_map, scale=scale, gate=gate, gate_scale=gate_scale,
+            out_dtype=out_dtype, transpose_out=transpose_out, orientation=orientation, pdl=pdl,
+        )  # fmt: skip
     if (offsets is None) == (counts is None):
         raise UsageError("pass either offsets or counts")
     sizes = counts if offsets is None else offsets
@@ -121,7 +129,7 @@ def _format_of(x: object, w: object) -> tuple[str, dict[str, Any]]:
 
 
 def _split(operand: Any) -> tuple[Any, Any]:
-    return operand[:2] if isinstance(operand, BlockFp8 | Nvfp4) else (operand, None)
+    return operand[:2] if isinstance(operand, (BlockFp8, Nvfp4)) else (operand, None)
 
 
 def _pack_host_sizes(sizes: Any, options: Options, plan: Plan) -> bytes:
@@ -140,3 +148,8 @@ def _pack_host_sizes(sizes: Any, options: Options, plan: Plan) -> bytes:
     if needed > plan.rows:
         raise UsageError(f"{name} needs {needed} rows, and there are {plan.rows}")
     return struct.pack(f"@{len(sizes)}i", *sizes)
+
+
+_OP = CustomOp(
+    grouped_gemm, "Tensor[] x, Tensor[] w", schema.OPTIONAL, schema.results, join=schema.join
+)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...kernel import Kernel
+from ..library import CustomOp, is_traced
 from ..rules import positive
 from ..tensors import Spec, current_stream, describe, require_aligned, require_one_gpu, specialize
 from .config import QUANTIZE_FP8, QUANTIZE_NVFP4, WIDEN_NVFP4, WIDENED, choose_quantizer
@@ -32,13 +33,11 @@ def quantize_fp8(x: torch.Tensor, *, out: BlockFp8 | None = None) -> BlockFp8:
             `[experts, F, K]` for each 128 x 128. K is a multiple of 16.
         out: Where to write the result.
     """
+    if is_traced(x):
+        return BlockFp8(*_FP8(out, x=x))
     spec = _checked_input(x, 16)
     *experts, rows, k = spec.shape
-    shape = (*experts, blocks(rows), blocks(k)) if experts else (blocks(k), rows)
-    values, scales = out or (
-        x.new_empty(x.shape, dtype=torch.float8_e4m3fn),
-        x.new_empty(shape, dtype=torch.float32),
-    )
+    values, scales = out or _fp8_results(x)
     results = (describe("out's values", values), describe("out's scales", scales))
     results[0].require_shape(torch.float8_e4m3fn, *spec.shape)
     check_block_scales(*results)
@@ -64,20 +63,20 @@ def quantize_nvfp4(
         global_scale: By default 448 * 6 over x's largest magnitude.
         out: The values and the scales to write to, such as an earlier result.
     """
+    if is_traced(x):
+        scale = _global_scale_of(x) if global_scale is None else global_scale
+        values, scales = _NVFP4(out and out[:2], x=x, global_scale=scale)
+        return Nvfp4(values, scales, scale)
     spec = _checked_input(x, 32)
     *outer, k = spec.shape
-    values, scales = out[:2] if out else (  # the scales' rows are padded to the 16 bytes of a copy
-        x.new_empty((*outer, k // 2), dtype=torch.uint8),
-        x.new_empty((*outer, -(-k // 256) * 16), dtype=torch.float8_e4m3fn)[..., : k // 16],
-    )  # fmt: skip
+    values, scales = out[:2] if out else _nvfp4_results(x)
     results = (describe("out's values", values), describe("out's scales", scales))
     results[0].require_shape(values.dtype, *outer, k // 2)
     check_nvfp4(*results)
     _check_results(spec, *results)
 
     if global_scale is None:
-        largest = torch.linalg.vector_norm(x, math.inf) if x.numel() else x.new_ones(())
-        global_scale = 448 * 6 / largest.float().clamp(min=1e-12)
+        global_scale = _global_scale_of(x)
     elif not isinstance(global_scale, torch.Tensor):
         positive("global_scale", global_scale)
     grid = -(-x.numel() // (16 * _THREADS))
@@ -94,6 +93,26 @@ def widen_nvfp4(x: Nvfp4) -> torch.Tensor:
     wide = x.values.new_empty((values.shape[0], k), dtype=torch.bfloat16)
     _launch(WIDEN_NVFP4, WIDENED, -(-wide.numel() // (16 * _THREADS)), wide, x.values, x.scales)
     return wide
+
+
+def _global_scale_of(x: torch.Tensor) -> torch.Tensor:
+    largest: torch.Tensor = torch.linalg.vector_norm(x, math.inf) if x.numel() else x.new_ones(())
+    return 448 * 6 / largest.float().clamp(min=1e-12)
+
+
+def _fp8_results(x: torch.Tensor) -> list[torch.Tensor]:
+    *experts, rows, k = x.shape
+    shape = (*experts, blocks(rows), blocks(k)) if experts else (blocks(k), rows)
+    return [
+        x.new_empty(x.shape, dtype=torch.float8_e4m3fn),
+        x.new_empty(shape, dtype=torch.float32),
+    ]
+
+
+def _nvfp4_results(x: torch.Tensor, **_: object) -> list[torch.Tensor]:
+    *outer, k = x.shape  # the scales' rows are padded to the 16 bytes of a copy
+    scales = x.new_empty((*outer, (k + 255) // 256 * 16), dtype=torch.float8_e4m3fn)
+    return [x.new_empty((*outer, k // 2), dtype=torch.uint8), scales[..., : k // 16]]
 
 
 def _checked_input(x: torch.Tensor, multiple: int) -> Spec:
@@ -140,3 +159,12 @@ def _launch(
     )
     stream = current_stream(device)
     specialize(kernel, device, config)(params, grid=grid, stream=stream, device=device)
+
+
+_FP8 = CustomOp(quantize_fp8, "Tensor x", {}, _fp8_results)
+_NVFP4 = CustomOp(
+    quantize_nvfp4,
+    "Tensor x",
+    {"float|Tensor": "global_scale"},
+    _nvfp4_results,
+)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..library import CustomOp, is_traced
 from ..plans import PlanCache, absent
 from ..tensors import current_stream, pack_float_scales, pack_scales, require_aligned
 from .plan import SIZES, plan_merge
@@ -40,6 +41,16 @@ def helix_merge(
     Returns:
         The output; with `out_stats`, the output and the statistics.
     """
+    if is_traced(outputs):
+        return _OP(
+            out,
+            outputs=outputs,
+            stats=stats,
+            scale=scale,
+            sinks=sinks,
+            out_stats=out_stats,
+            pdl=pdl,
+        )
     sinks = _NO_SINKS if sinks is None else sinks
     merged = _NO_STATS if out_stats is None or isinstance(out_stats, bool) else out_stats
     function, device, blocks, allocate_out, allocate_stats, sizes = _plans.get(
@@ -60,3 +71,17 @@ def helix_merge(
         stream = current_stream(device)
         function(params, grid=blocks, stream=stream, device=device, pdl=pdl)
     return out if merged is _NO_STATS else (out, merged)
+
+
+def _results(outputs: torch.Tensor, stats: torch.Tensor, **call: Any) -> list[torch.Tensor]:
+    of_ranks = [outputs, stats] if call["out_stats"] else [outputs]
+    return [tensor.new_empty(tensor.shape[1:]) for tensor in of_ranks]
+
+
+_OP = CustomOp(
+    helix_merge,
+    "Tensor outputs, Tensor stats",
+    {"float|Tensor": "scale", "Tensor": "sinks", "bool": "out_stats pdl"},
+    _results,
+    second="out_stats",
+)

@@ -6,9 +6,11 @@ from typing import Any, Literal, Unpack
 import torch
 
 from ...errors import UsageError
+from ..library import CustomOp, is_traced
 from ..plans import PlanCache
 from ..ragged import LENGTHS
 from ..tensors import current_stream, pack_scale, require_aligned
+from . import schema
 from .features import Extras, Features, Scale
 from .inputs import Batch
 from .plan import SIZES, Plan, plan_prefill
@@ -64,6 +66,12 @@ def prefill_attention(
     Returns:
         The output; with `stats`, the output and the statistics.
     """
+    if is_traced(q):
+        return _OP(
+            out, q=q, kv=kv, cu_seqlens=cu_seqlens, q_lens=q_lens, cu_kv_seqlens=cu_kv_seqlens,
+            kv_lens=kv_lens, page_table=page_table, kv_starts=kv_starts, layout=layout,
+            kv_heads=kv_heads, scale=scale, pdl=pdl, **features,
+        )  # fmt: skip
     k, v = kv if isinstance(kv, tuple | list) and len(kv) == 2 else (kv, None)
     options: dict[str, Any] = dict(features)
     scales = {name: options.pop(name, None) for name in ("out_scale", *_INPUT_SCALES)}
@@ -134,3 +142,6 @@ def _pack(
         at["mask_rows"],
         plan.sizes,
     )
+
+
+_OP = CustomOp(prefill_attention, "Tensor q", schema.OPTIONAL, schema.results, second="stats")

@@ -5,6 +5,7 @@ import struct
 import torch
 
 from ...errors import UsageError
+from ..library import CustomOp, is_traced
 from ..ragged import LENGTHS, find_tokens
 from ..rules import integer
 from ..tensors import current_stream, describe, require_aligned, require_one_gpu, specialize
@@ -38,6 +39,12 @@ def quantize_blocks(
         The values, in x's shape, and float32 `[requests, heads, ceil(max_len / block_size)]`: each
         block's largest magnitude over 127 or 448, and never zero.
     """
+    if is_traced(x):
+        traced: tuple[torch.Tensor, torch.Tensor] = _OP(
+            out, x=x, dtype=dtype, block_size=block_size,
+            cu_seqlens=cu_seqlens, lens=lens, max_len=max_len,
+        )  # fmt: skip
+        return traced
     spec = describe("x", x)
     bounds = None if cu_seqlens is None else describe("cu_seqlens", cu_seqlens)
     counts = None if lens is None else describe("lens", lens)
@@ -47,17 +54,12 @@ def quantize_blocks(
     spec.require(head_dim % 8 == 0, "have a head size that is a multiple of 8")
     if max_len is not None and not bounds:
         raise UsageError("max_len goes with cu_seqlens")
-    longest = tokens.most if max_len is None else integer("max_len", max_len, 0)
-    shape = (tokens.requests, heads, max(-(-longest // require_block_size(block_size)), 1))
+    if max_len is not None:
+        integer("max_len", max_len, 0)
+    shape = _scales_shape(x, block_size, cu_seqlens, max_len)
 
     dtype = getattr(torch, config["out_dtype"])
-    values, scales = (
-        out
-        or (  # rows are padded to the 16 bytes that attention's copies need
-            x.new_empty((*x.shape[:-1], head_dim + head_dim % 16), dtype=dtype)[..., :head_dim],
-            x.new_empty(shape, dtype=torch.float32),
-        )
-    )
+    values, scales = out or _results(x, dtype, shape)
     results = (describe("out's values", values), describe("out's scales", scales))
     results[0].require_shape(dtype, *spec.shape)
     results[0].require_no_overlap()
@@ -78,3 +80,25 @@ def quantize_blocks(
         function = specialize(QUANTIZE, spec.device, config)
         function(params, grid=scales.numel(), stream=stream, device=spec.device)
     return values, scales
+
+
+def _scales_shape(
+    x: torch.Tensor, block_size: int, cu_seqlens: torch.Tensor | None, max_len: int | None
+) -> tuple[int, int, int]:
+    requests = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    longest, size = x.shape[-3] if max_len is None else max_len, require_block_size(block_size)
+    return requests, x.shape[-2], torch.sym_max((longest + size - 1) // size, 1)
+
+
+def _results(x: torch.Tensor, dtype: torch.dtype, scales: tuple[int, ...]) -> list[torch.Tensor]:
+    *outer, size = x.shape  # rows are padded to the 16 bytes that attention's copies need
+    values = x.new_empty((*outer, size + size % 16), dtype=dtype)[..., :size]
+    return [values, x.new_empty(scales, dtype=torch.float32)]
+
+
+_OP = CustomOp(
+    quantize_blocks,
+    "Tensor x, ScalarType dtype, int block_size",
+    {"Tensor": "cu_seqlens lens", "SymInt": "max_len"},
+    lambda x, dtype, lens, **sizes: _results(x, dtype, _scales_shape(x, **sizes)),
+)

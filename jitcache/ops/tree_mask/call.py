@@ -1,11 +1,12 @@
 """`prepare_tree_mask`."""
 
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ...errors import UsageError
+from ..library import CustomOp, is_traced
 from ..plans import PlanCache
 from ..tensors import current_stream
 from .plan import SIZES, Tiling, plan_mask
@@ -51,6 +52,13 @@ def prepare_tree_mask(
         out: (bits, offsets, starts) to write to, whatever they hold. Then nothing is allocated.
         pdl: Let the kernel set itself up while the one before it finishes.
     """
+    if is_traced(mask):
+        traced: TreeMask = _OP(
+            out, mask=mask, q_lens=q_lens, kv_lens=kv_lens, first_sparse=first_sparse,
+            group_size=group_size, tile_q=tile_q, tile_kv=tile_kv, step_q=step_q, step_kv=step_kv,
+            max_kv_len=max_kv_len, pdl=pdl,
+        )  # fmt: skip
+        return traced
     if out is not None and not (isinstance(out, tuple | list) and len(out) == 3):
         raise UsageError("out must be three tensors: the bits, the offsets and the starts")
     tensors = _plans.complete(mask, q_lens, kv_lens, first_sparse, *(out or [None] * 3))
@@ -62,3 +70,22 @@ def prepare_tree_mask(
         stream = current_stream(device)
         function(params, grid=grid, stream=stream, device=device, pdl=pdl)
     return result
+
+
+def _results(mask: torch.Tensor, **call: Any) -> list[torch.Tensor]:
+    tiling = Tiling(*(call[name] for name in Tiling._fields))
+    tiling.check()
+    requests, max_q = mask.shape[:2]
+    words = tiling.most_words(max_q, None if call["first_sparse"] is None else call["max_kv_len"])
+    sizes = {torch.uint32: requests * words, torch.int64: requests, torch.int32: requests}
+    return [mask.new_empty(size, dtype=dtype) for dtype, size in sizes.items()]
+
+
+_OP = CustomOp(
+    prepare_tree_mask,
+    "Tensor mask, Tensor q_lens, Tensor kv_lens, "
+    "int group_size, int tile_q, int tile_kv, int step_q, int step_kv",
+    {"Tensor": "first_sparse", "SymInt": "max_kv_len", "bool": "pdl"},
+    _results,
+    join=TreeMask,
+)
