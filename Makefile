@@ -28,7 +28,7 @@ demo: $(SETUP)
 
 bench: $(SETUP)
 	$(if $(SETUP),$(PYTHON) -m pip install -q -e '.[bench]')
-	$(PYTHON) -m benchmarks
+	$(PYTHON) -m benchmarks --chart docs/speed.svg
 
 .venv/.ready: pyproject.toml
 	python3 -m venv .venv

@@ -20,7 +20,7 @@ def first_call(kernel: str) -> float:
     return time.perf_counter() - start
 
 
-def main() -> None:
+def main() -> dict[str, float]:
     gpu = require_gpu()
     with tempfile.TemporaryDirectory() as folder:
         empty = {"JITCACHE_DIR": folder, "JITCACHE_BUNDLE": "", "FLASHINFER_WORKSPACE_BASE": folder}
@@ -30,3 +30,4 @@ def main() -> None:
         ("decode_attention", f"{ours:.2f}", f"{theirs / ours:.1f}x"),
     ]
     print_table(f"Building a decode variant, {gpu}", ("Kernel", "s", "Speed"), rows)
+    return {"Building a decode variant, beside FlashInfer's XQA": theirs / ours}

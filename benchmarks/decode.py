@@ -100,8 +100,8 @@ def compare(layout: str) -> Iterator[tuple[tuple, float, float]]:
         yield case, times["ours"], times["XQA"]
 
 
-def main() -> None:
-    gpu = require_gpu()
+def main() -> dict[str, float]:
+    gpu, means = require_gpu(), {}
     for layout in ("NHD", "HND"):
         rows, ratios = [], []
         for (lengths, heads, kv_heads, kv_dtype), ours, theirs in compare(layout):
@@ -114,4 +114,6 @@ def main() -> None:
             ))  # fmt: skip
         headings = ("Requests", "Length", "Heads", "Cache", "us", "TB/s", "XQA us", "Speed")
         print_table(f"Decode, {layout} pages, {gpu}", headings, rows)
-        print(f"\nGeometric mean {geometric_mean(ratios):.3f}x, lowest {min(ratios):.3f}x")
+        means[layout] = geometric_mean(ratios)
+        print(f"\nGeometric mean {means[layout]:.3f}x, lowest {min(ratios):.3f}x")
+    return {"Decode attention, beside TensorRT-LLM's XQA": means["NHD"]}

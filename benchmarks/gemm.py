@@ -95,8 +95,9 @@ def fused_over_separate(shape: Shape, top_k: int = 8) -> float:
     return us["separate"] / us["fused"]
 
 
-def main() -> None:
+def main() -> dict[str, float]:
     gpu, times = require_gpu(), [beside_torch(shape) for shape in SHAPES]
+    means = {}
     for name, size in (("bf16", 2), ("fp8", 1)):
         ratios = [us[f"torch_{name}"] / us[name] for us in times]
         rows = (
@@ -110,10 +111,12 @@ def main() -> None:
         )  # fmt: skip
         headings = ("Experts", "Tokens", "F", "K", "us", "TFLOPS", "W TB/s", "torch us", "Speed")
         print_table(f"Grouped GEMM, {name}, {gpu}", headings, rows)
-        print(f"\nGeometric mean {geometric_mean(ratios):.3f}x")
+        means[name] = geometric_mean(ratios)
+        print(f"\nGeometric mean {means[name]:.3f}x")
     speeds = {
         "FP8 over cuBLAS's dense GEMM with the same scales, first row": beside_dense_fp8(SHAPES[0]),
         "The fused gather and gate over separate steps, fourth row": fused_over_separate(SHAPES[3]),
         "NVFP4 over FP8, last row": nvfp4_over_fp8(SHAPES[4]),
     }
     print_table("More", ("Case", "Speed"), ((name, f"{it:.2f}x") for name, it in speeds.items()))
+    return {f"Grouped GEMM in {name}, beside PyTorch's": mean for name, mean in means.items()}

@@ -60,7 +60,7 @@ def decode_calls(given_out: bool) -> dict[str, float]:
     })  # fmt: skip
 
 
-def main() -> None:
+def main() -> dict[str, float]:
     gpu, rows = require_gpu(), []
     for suffix, times in (
         (" launch", launches()),
@@ -70,3 +70,4 @@ def main() -> None:
         peer = next(iter(times.values()))
         rows += ((name + suffix, f"{us:.2f}", f"{us / peer:.2f}x") for name, us in times.items())
     print_table(f"Host cost, {gpu}", ("Call", "us", "Cost"), rows)
+    return {"A decode call on the host, beside FlashInfer's": peer / times["decode_attention"]}

@@ -81,6 +81,8 @@ def in_new_process(function: Callable[..., object], *args: str, **env: str) -> s
     """Call a module-level function in a fresh interpreter, and return its result as text."""
     name = function.__name__
     script = f"from {function.__module__} import {name}; print({name}(*{args!r}))"
-    command = [sys.executable, "-c", script]
-    output = subprocess.check_output(command, env={**os.environ, **env}, text=True)
-    return output.splitlines()[-1]
+    return run_python("-c", script, **env).splitlines()[-1]
+
+
+def run_python(*args: str, **env: str) -> str:
+    return subprocess.check_output([sys.executable, *args], env={**os.environ, **env}, text=True)

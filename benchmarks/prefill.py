@@ -142,7 +142,7 @@ def variations() -> Iterator[tuple]:
         yield len(shape.lengths), f"{shape.lengths[0]:,}", *(f"{it / plain:.2f}x" for it in others)
 
 
-def main() -> None:
+def main() -> dict[str, float]:
     gpu, rows, ratios, names = require_gpu(), [], [], ("ours", "cuDNN", "FA3", "fmha_v2")
     for shape in (*SHAPES, RAGGED):
         rates = beside_peers(shape)
@@ -159,3 +159,4 @@ def main() -> None:
     print(f"\nGeometric mean without the ragged row {geometric_mean(ratios[:-1]):.3f}x")
     headings = ("Requests", "Length", "Pages of 64", "Pages of 16", "e4m3")
     print_table("Prefill's speed over contiguous bf16", headings, variations())
+    return {"Prefill attention, beside the best of three": geometric_mean(ratios[:-1])}

@@ -1,0 +1,90 @@
+"""A transformers model of Llama-3-8B's sizes: its first token from a cold process, and its rate."""
+
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, StoppingCriteria
+
+from jitcache.ops import register_transformers
+
+from .measure import in_new_process, print_table, require_gpu, run_python
+
+CONFIG = Path(__file__).parent.parent / "examples/llama.json"
+BATCHES = [[1024], [16384], [*range(512, 4097, 512)]]
+NEW_TOKENS = 24
+
+
+class Clock(StoppingCriteria):
+    """Notes when each token is ready."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def __call__(self, tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+        torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+        return tokens.new_zeros(len(tokens), dtype=torch.bool)
+
+
+def load(attention: str) -> PreTrainedModel:
+    register_transformers()
+    config = AutoConfig.from_pretrained(CONFIG, eos_token_id=None, pad_token_id=0)
+    with torch.device("cuda"):
+        return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def generate(model: PreTrainedModel, lengths: list[int], new: int) -> tuple[float, ...]:
+    """Return the seconds that each token took."""
+    mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
+    prompts, mask = torch.randint(1000, mask.shape).cuda(), mask.long().cuda()
+    clock = Clock()
+    clock(prompts)
+    model.generate(prompts, attention_mask=mask, max_new_tokens=new, stopping_criteria=[clock])
+    return tuple(torch.tensor(clock.times, dtype=torch.double).diff().tolist())
+
+
+def first_tokens(attention: str) -> str:
+    return " ".join(f"{seconds:.2f}" for seconds in generate(load(attention), BATCHES[0], 2))
+
+
+def cold_starts() -> list[tuple[str, ...]]:
+    with tempfile.TemporaryDirectory() as folder:
+        bundle, build_cache = f"{folder}/bundle", {"JITCACHE_DIR": f"{folder}/build"}
+        prebuild = ("-m", "jitcache", "prebuild", "--model", str(CONFIG), "--bundle", bundle)
+        run_python(*prebuild, **build_cache)
+        empty = {"JITCACHE_DIR": f"{folder}/empty", "JITCACHE_BUNDLE": "", "JITCACHE_REMOTE": ""}
+        frozen = empty | {"JITCACHE_BUNDLE": bundle, "JITCACHE_FROZEN": "1"}
+        return [
+            (name, *in_new_process(first_tokens, attention, **settings).split())
+            for name, attention, settings in (
+                ("jitcache, from a bundle", "jitcache", frozen),
+                ("jitcache, compiling", "jitcache", empty),
+                ("SDPA", "sdpa", empty),
+            )
+        ]
+
+
+def rates(model: PreTrainedModel, lengths: list[int]) -> list[str]:
+    runs: dict[str, list[tuple[float, ...]]] = {"jitcache": [], "sdpa": []}
+    for attention in [*runs] * 3:  # the first round warms up
+        model.set_attn_implementation(attention)
+        runs[attention].append(generate(model, lengths, NEW_TOKENS))
+    prefill = [min(run[0] for run in own[1:]) for own in runs.values()]
+    step = [median(it for run in own[1:] for it in run[1:]) for own in runs.values()]
+    return [*(f"{1000 * it:,.0f}" for it in prefill), *(f"{len(lengths) / it:.1f}" for it in step)]
+
+
+def main() -> None:
+    gpu = require_gpu()
+    headings = ("Attention", "First token, s", "Second token, s")
+    print_table(f"A cold process, {gpu}", headings, cold_starts())
+    model = load("jitcache")
+    rows = (
+        (len(it), " to ".join(f"{n:,}" for n in sorted({it[0], it[-1]})), *rates(model, it))
+        for it in BATCHES
+    )
+    headings = ("Requests", "Prompt", "First token, ms", "SDPA", "Tokens/s", "SDPA")
+    print_table(f"A warm process, {gpu}", headings, rows)
