@@ -38,6 +38,7 @@ def private_cache(tmp_path_factory):
             if name.startswith("JITCACHE_"):
                 patch.delenv(name)
         patch.setenv("JITCACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
         yield
 
 

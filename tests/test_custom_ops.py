@@ -89,6 +89,12 @@ def test_a_traced_call_refuses_a_misspelt_keyword():
         ops.prefill_attention(torch.empty(1, 8, 3, 64), kv_heads=1, windw=4)
 
 
+def test_defining_them_imports_no_compiler_and_lets_the_process_end(python):
+    python(
+        "-c", "from jitcache.ops import *; import sys; assert 'torch._dynamo' not in sys.modules"
+    )
+
+
 def test_a_rope_survives_its_text():
     rope = ops.Rope(64, style="gptj", scaling={"rope_type": "linear", "factor": 2})
     assert ops.Rope.from_text(rope.text) == rope and ops.Rope.from_text(rope.text).dim == 64
@@ -124,6 +130,19 @@ def test_one_compiled_graph_serves_other_sizes(call):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for sizes in [(5, 40), (7, 23)]:
             assert_same(compiled(**inputs("cuda", *sizes)), call(**inputs("cuda", *sizes)))
+
+
+@pytest.mark.gpu
+def test_a_step_appends_to_views_of_a_dynamic_cache():
+    def step(caches, layer, qkv, lens, table, **_):
+        ops.generation_step(qkv, (caches[layer, 0], caches[layer, 1]), lens, table, layout="NHD")
+        return caches
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    tensors = inputs("cuda")
+    for layer in (2, 3):
+        ours, theirs = (tensors["qkv"].new_zeros(4, 2, 9, 16, 2, 64) for _ in range(2))
+        assert_same(compiled(ours, layer, **tensors), step(theirs, layer, **tensors))
 
 
 @pytest.mark.gpu

@@ -60,6 +60,12 @@ def step(qkv, pool, lens, table, **_):
     return out, pool.clone()
 
 
+def prefill_into_a_tail(q, k, v, **_):
+    out = q.new_zeros(2 * len(q), *q.shape[1:])
+    ops.prefill_attention(q, (k, v), out=out[len(q) :])
+    return out
+
+
 def prefill(q, k, v, lens, **_):
     return ops.prefill_attention(q, (k, v), q_lens=lens)
 
@@ -107,6 +113,6 @@ def gemm_in_nvfp4(x, w, ends, **_):
 
 CALLS = [
     *(decode, decode_with_features, decode_into, step),
-    *(prefill, prefill_packed, prefill_with_a_mask, prefill_quantised),
+    *(prefill, prefill_into_a_tail, prefill_packed, prefill_with_a_mask, prefill_quantised),
     *(merge, tree_mask, gemm, gemm_with_host_counts, gemm_in_fp8, gemm_in_nvfp4),
 ]

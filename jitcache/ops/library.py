@@ -1,5 +1,6 @@
 """Makes an operator a `torch.library` custom op. Only traced calls go through that op."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ def is_traced(x: object) -> bool:
 
 class CustomOp:
     """Defines `torch.ops.jitcache.<name>.into`, which fills a list of results, and `.default`,
-    which makes them. An operator that writes to an input has only the first.
+    which makes them. An operator that writes to an input has no `.default`.
 
     Args:
         function: The operator. It takes its results as `out`.
@@ -53,12 +54,12 @@ class CustomOp:
         self._types = {name: kind for kind, name in pairs}
         self._name, listed = function.__name__, ", ".join(parameters)
 
-        self._into = self._define(
-            "into", f"(Tensor(z!)[] results, {listed}) -> ()", self._fill, lambda *_: None
-        )
+        filling = f"(Tensor(z!)[] results, {listed}) -> ()"
+        self._into = _define(f"{self._name}.into", filling, self._fill_around_inductor)
+        self._opaque = _define(f"_{self._name}", filling, self._fill, lambda *_: None)
         self._default = None
         if "!" not in required:
-            self._default = self._define("", f"({listed}) -> Tensor[]", self._make, self._shapes)
+            self._default = _define(self._name, f"({listed}) -> Tensor[]", self._make, self._shapes)
 
     def __call__(self, out: Any, **arguments: Any) -> Any:
         """Trace a call that has the operator's own arguments."""
@@ -72,15 +73,6 @@ class CustomOp:
         results = list({**made, **given}.values())
         self._into(results, *values)
         return self._joined(results)
-
-    def _define(self, overload: str, signature: str, run: Any, fake: Any) -> Any:
-        name = f"{self._name}.{overload}" if overload else self._name
-        torch.library.define(
-            f"jitcache::{name}", signature, lib=_LIBRARY, tags=[torch.Tag.pt2_compliant_tag]
-        )
-        torch.library.impl(f"jitcache::{name}", "default", run, lib=_LIBRARY)
-        torch.library.register_fake(f"jitcache::{name}", fake, lib=_LIBRARY)
-        return getattr(getattr(torch.ops.jitcache, self._name), overload or "default")
 
     def _flatten(self, arguments: dict[str, Any]) -> list[Any]:
         flat: dict[str, Any] = {}
@@ -104,6 +96,21 @@ class CustomOp:
         self._fill(results, *values)
         return results
 
+    def _fill_around_inductor(self, results: list[torch.Tensor], *values: Any) -> None:
+        """Inductor loses the dynamic offset of a view that a custom op writes to.
+
+        So such a result goes through a copy. A cache is too large for that, and is made static.
+        """
+        for kind, value in zip(self._types.values(), values, strict=False):
+            for cache in filter(_has_dynamic_offset, value if "!" in kind else ()):
+                for number in (*cache.shape, *cache.stride(), cache.storage_offset()):
+                    operator.index(number)
+        targets = [it.clone() if _has_dynamic_offset(it) else it for it in results]
+        self._opaque(targets, *values)
+        for result, target in zip(results, targets, strict=True):
+            if target is not result:
+                result.copy_(target)
+
     def _fill(self, results: list[torch.Tensor], *values: Any) -> None:
         arguments = {
             name.removesuffix(_AS_TENSOR): self._restored(name, value)
@@ -124,6 +131,20 @@ class CustomOp:
 
     def _joined(self, tensors: list[torch.Tensor]) -> Any:
         return tensors[0] if len(tensors) == 1 else self._join(*tensors)
+
+
+def _define(name: str, signature: str, run: Any, fake: Any = None) -> Any:
+    """With no `fake`, the compiler traces through `run`."""
+    _LIBRARY.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
+    if fake:
+        torch.library.register_fake(f"jitcache::{name}", fake, lib=_LIBRARY)
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.jitcache, packet), overload or "default")
+
+
+def _has_dynamic_offset(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor.storage_offset(), torch.SymInt)
 
 
 def _as_tensors(value: Any) -> list[torch.Tensor]:
