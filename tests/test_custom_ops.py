@@ -118,7 +118,7 @@ def test_opcheck(call):
         checks = ["test_autograd_registration", "test_faketensor", "test_schema"]
         if any(getattr(it, "dtype", None) == torch.float8_e4m3fn for it in tree_leaves(args)):
             checks.pop()  # it cannot compare float8 inputs
-        if op is not torch.ops.jitcache.prepare_tree_mask.default:  # the spare bits are arbitrary
+        if call is not traced_calls.tree_mask:  # its spare bits are arbitrary
             checks.append("test_aot_dispatch_dynamic")
         torch.library.opcheck(op, args, test_utils=checks)
 

@@ -23,6 +23,8 @@ ROWS = {
         {"dtype": "bfloat16", "head_dim": 128, **SCORE_FEATURES},
         {"dtype": "float16", "kv_dtype": "int8", "head_dim": 72},
         {"dtype": "e4m3", "head_dim": 128},
+        {"dtype": "e4m3", "head_dim": 128, "block_size": 128, **SCORE_FEATURES},
+        {"dtype": "int8", "v_dtype": "e4m3", "head_dim": 128, "block_size": 128},
         {"dtype": "int8", "out_dtype": "int8", "head_dim": 128, "block_size": 128},
     ],
     "grouped_gemm": [

@@ -114,6 +114,16 @@ def test_schedules_and_repeatability(lengths, types):
     assert all(torch.equal(prefill_attention(**case.arguments)[:-3], out) for _ in range(5))
 
 
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_e4m3_sums_keep_a_long_history(head_dim):
+    """Values that do not cancel: the tensor cores' own sums would lose a third of them."""
+    q, k, v = torch.randn(3, 40_000, 1, head_dim, device="cuda")
+    q, k, v = (x.to(E4M3) for x in (q[:70], k, v + 1))
+    out = prefill_attention(q[None], (k[None], v[None]))[0]
+    exact = attend(q.double(), k, v, None, {}, torch.double)[0]
+    assert ((out - exact).norm(dim=-1) <= 0.01 * exact.norm(dim=-1)).all()
+
+
 def test_nothing_to_do():
     q = torch.ones(2, 5, 2, 64, dtype=BF16, device="cuda")
     assert prefill_attention(q[:0], (q[:0], q[:0])).shape == (0, 5, 2, 64)

@@ -24,9 +24,7 @@ class Consumer {
     await_turn(), start_scores(), pass_turn();
     finish_scores<0>();
     pack_weights();
-#pragma unroll  // left undefined, they make NVRTC before 12.9 serialise the wgmmas
-    for (int i = 0; i < C::V::channels / 2; ++i) sums[i] = 0;
-    pin(sums);
+    clear_sums();  // left undefined, they make NVRTC before 12.9 serialise the wgmmas
 
     for (;;) {
       bool add = false;
@@ -45,6 +43,7 @@ class Consumer {
       }
       finished.store(params, shared.works[finished_at.stage], sums);
       if (!more) return;
+      if constexpr (C::narrow_weights) clear_sums(), owed = {};
       shared.work_ring.release(finished_at);
       pack_weights();
     }
@@ -103,13 +102,13 @@ class Consumer {
   template <int Later>
   INLINE Rescale finish_scores() {
     await_wgmmas<Later>(scores());
+    const TileScales scales = C::block_scales ? shared.k_rings.scales[k_at.stage] : TileScales{};
     shared.k_rings.ready.release(k_at.next());
     if (!C::q_in_registers && key == first_key) shared.q_ring.release(q_at.next());
     if constexpr (C::integer_scores)
 #pragma unroll
       for (int i = 0; i < count; ++i) x[i] = integers[i];
-    const float scale = logits.make(x, key);
-    const Rescale rescale = rows.weigh(x, scale, logits.v_scale);
+    const Rescale rescale = rows.weigh(x, logits.make(x, key, scales.k), scales);
     pin(x);
     key -= C::tile_kv;
     return rescale;
@@ -127,27 +126,42 @@ class Consumer {
     }
   }
 
+  // The tensor cores keep only some 14 bits of an e4m3 sum, and would drop most of a long
+  // history. So each tile is summed apart, and then added in float32.
+  INLINE auto& products() { return C::narrow_weights ? tile_sums : sums; }
+
   INLINE void start_values(bool add) {
     shared.v_rings.ready.wait(v_at);
     const Descriptor values(shared.v.tiles[v_at.stage]);
-    pin(sums);
+    if constexpr (!C::narrow_weights) pin(sums);
     begin_wgmmas();
 #pragma unroll
     for (int s = 0; s < C::value_steps; ++s)
       wgmma<typename C::V::Operand, !C::narrow_weights>(
-          sums, weights[s], C::narrow_weights ? values.columns(s) : values.rows(s), add || s);
+          products(), weights[s], C::narrow_weights ? values.columns(s) : values.rows(s),
+          s || (add && !C::narrow_weights));
     end_wgmmas();
   }
 
   INLINE void finish_values() {
-    await_wgmmas<0>(sums);
+    await_wgmmas<0>(products());
     shared.v_rings.ready.release(v_at.next());
+#pragma unroll
+    for (int i = 0; i < C::narrow_weights * C::V::channels / 2; ++i)
+      sums[i] = sums[i] * owed.factors[row_half_of(i)] + tile_sums[i];
   }
 
   INLINE void rescale(Rescale by) {
-    if (!by.needed) return;
+    if constexpr (C::narrow_weights) owed = by;
+    else if (by.needed)
 #pragma unroll
-    for (int i = 0; i < C::V::channels / 2; ++i) sums[i] *= by.factors[row_half_of(i)];
+      for (int i = 0; i < C::V::channels / 2; ++i) sums[i] *= by.factors[row_half_of(i)];
+  }
+
+  INLINE void clear_sums() {
+#pragma unroll
+    for (int i = 0; i < C::V::channels / 2; ++i) sums[i] = 0;
+    pin(sums);
   }
 
   const Params& params;
@@ -163,7 +177,8 @@ class Consumer {
   Fragment16x16 q[C::score_steps], weights[C::value_steps];
   int integers[count];
   float x[count];  // dot products, then logits, and then weights
-  Sums<C> sums;
+  Sums<C> sums, tile_sums;
+  Rescale owed = {};  // to `sums`, when `tile_sums` next joins them
 };
 
 }  // namespace jc::prefill

@@ -44,8 +44,10 @@ struct Config {
   static constexpr int tile_q = consumers * group_rows, tile_kv = TileKv;
   static constexpr int threads = (consumers + 1) * group_threads;
 
-  // K is multiplied in Q's type. V is in e4m3 where both are narrow, and else in 16 bits.
-  static constexpr bool narrow_weights = sizeof(Query) == 1 && same_type<Value, e4m3>;
+  // K is multiplied in Q's type. V is in e4m3 where both are narrow and the registers hold the
+  // second set of sums that this needs, and else in 16 bits.
+  static constexpr bool narrow_weights =
+      sizeof(Query) == 1 && same_type<Value, e4m3> && ValueDim <= 128;
   static constexpr bool v_as_stored = sizeof(Value) == 2 || narrow_weights;
   using QTile = SwizzledTile<Query, tile_q, HeadDim>;
   using K = Half<Key, Query, tile_kv, HeadDim,
@@ -62,7 +64,8 @@ struct Config {
   static constexpr int consumer_registers = consumers == 2 ? 232 : 160;
 
   // Q stays in registers where they have room, which spares shared memory's bandwidth.
-  static constexpr int sum_registers = tile_kv / 2 + 4 * value_steps + V::channels / 2;
+  static constexpr int sum_registers =
+      tile_kv / 2 + 4 * value_steps + (1 + narrow_weights) * V::channels / 2;
   static constexpr int other_registers =
       40 + 16 * (softcap || alibi || custom_mask || block_scales) + 32 * integer_scores;
   static constexpr bool q_in_registers =
@@ -112,11 +115,18 @@ struct Buffers<C, H, true> {
   typename H::Copy copies[copy_stages];
 };
 
+// A tile's block scales. The weighted sums count in a unit, which is V's latest scale.
+struct TileScales {
+  float k, unit;
+  float change;  // the unit before, over this one
+};
+
 // `ready` hands tiles to the consumers. `copied` hands them to the converters, if they need any.
 template <class C, class H>
 struct Rings {
   Pipeline<C::stages> ready;
   Pipeline<Buffers<C, H>::copy_stages> copied;
+  TileScales scales[C::stages];  // they travel with K
 
   INLINE void init() { ready.init(1, 4 * C::consumers), copied.init(1, converter_warps); }
 };

@@ -6,6 +6,25 @@
 
 namespace jc::prefill {
 
+// Reads the block scales of one work's tiles, in their order.
+class ScaleReader {
+ public:
+  // A scale of V that is zero, or so far below an earlier one that the sums would overflow, counts
+  // as 2^-60 of that.
+  INLINE TileScales next(const Params& params, const Work& work, int key) {
+    const int head = (work.request * params.heads + work.head) / params.group_size;
+    const float k = work.valid_end ? params.k_scale.of_block(head, key) : 1;
+    const float v = work.valid_end ? params.v_scale.of_block(head, key) : 1;
+    const float before = unit;
+    least_unit = fmaxf(least_unit, fabsf(v) * 0x1p-60f);
+    unit = copysignf(fmaxf(fabsf(v), least_unit), v);
+    return {k, unit, __fdividef(before, unit)};
+  }
+
+ private:
+  float unit = 0, least_unit = 1e-37f;
+};
+
 template <class C, class H, bool IsV>
 class Loader {
   using Copy = typename H::Copy;
@@ -17,6 +36,7 @@ class Loader {
   INLINE void load(const KvCache& cache, const Params& params, const Work& work) {
     const int row = lane_id() * cache.box_tokens, kv_head = work.head / params.group_size;
     const int box_bytes = cache.box_tokens * Copy::slabs * Copy::slab_bytes;
+    ScaleReader reader;
 #pragma unroll 1
     for (int key = work.last_key; key >= work.first_key; key -= C::tile_kv) {
       const bool mine = row < C::tile_kv && key + row < work.valid_end &&
@@ -25,7 +45,11 @@ class Loader {
       const auto place = mine ? cache.locate(owner, work.kv_start + key + row) : KvCache::Place{};
       const int bytes = __popc(__ballot_sync(whole_warp, mine)) * box_bytes;
 
+      constexpr bool scaled = C::block_scales && !IsV;
+      const TileScales scales = scaled ? reader.next(params, work, key) : TileScales{};
+      TileScales& slot = rings.scales[ready.stage];
       const auto [into, landed] = acquire(IsV && !work.template has_only_valid_keys<C>(key));
+      if (scaled && lane_id() == 0) slot = scales;
       if (lane_id() == 0) landed.arrive_expecting(bytes);
       __syncwarp();
       if (mine)

@@ -11,8 +11,7 @@ class LogitMaker {
 
  public:
   INLINE explicit LogitMaker(const Params& params) : params(params) {
-    factor = params.scale.get() * log2_e;
-    if constexpr (!C::block_scales) factor *= params.q_scale.get() * params.k_scale.get();
+    if constexpr (!C::block_scales) factor = base() * params.q_scale.get() * params.k_scale.get();
   }
 
   INLINE void start(const Work& work) {
@@ -23,8 +22,8 @@ class LogitMaker {
     if constexpr (C::alibi) slope = params.slope_of(work.head) * log2_e;
     if constexpr (C::block_scales) {
       const int head = work.request * params.heads + work.head;
-      q_scale = params.q_scale.of_block(head, work.first_query + own_row());
-      kv_head = head / params.group_size;
+      const float q_scale = params.q_scale.of_block(head, work.first_query + own_row());
+      factor = __int_as_float(uniform(__float_as_int(base() * q_scale)));
     }
     if constexpr (C::custom_mask)
       mask_row = u32(params.mask_rows[work.request] + work.first_query + own_row()) / 64;
@@ -32,10 +31,6 @@ class LogitMaker {
 
   // Starts the loads that `make` needs, so that they overlap the dot products.
   INLINE void fetch(int key) {
-    if constexpr (C::block_scales) {
-      k_scale = kv_len ? params.k_scale.of_block(kv_head, key) : 1;
-      v_scale = kv_len ? params.v_scale.of_block(kv_head, key) : 1;
-    }
     if constexpr (C::custom_mask)
 #pragma unroll
       for (int w = 0; w < count / 32; ++w) {
@@ -48,23 +43,33 @@ class LogitMaker {
 
   // The logits, in base 2, are `x` times the result. That is positive, so it can wait for the
   // exponential's own multiplication.
-  INLINE float make(float (&x)[count], int key) const {
-    float left = C::block_scales ? factor * q_scale * k_scale : factor;
-    const int column = key + fragment_column(), position = first_of_warp + fragment_row();
+  INLINE float make(float (&x)[count], int key, float k_scale) const {
+    float left = C::block_scales ? factor * k_scale : factor;
     if constexpr (C::softcap) {
       const float cap = params.softcap * log2_e, inner = __fdividef(left, cap);
       each(x, [&](float value, int) { return fast_tanh(value * inner); });
       left = cap;
     }
     if constexpr (C::alibi) {
-      const float bias[] = {slope * (column - position), slope * (column - position - 8)};
+      const int distance = key + fragment_column() - first_of_warp - fragment_row();
+      const float bias[] = {slope * distance, slope * (distance - 8)};
       each(x, [&](float value, int i) {
         return value * left + (slope * column_of(i) + bias[row_half_of(i)]);
       });
       left = 1;
     }
-    if (left < 0) each(x, [](float value, int) { return -value; });
+    if (left < 0 || key > all_see_until || key < all_see_from) flip_and_mask(x, key, left < 0);
+    if constexpr (C::custom_mask) hide(x, [&](int i) { return !(mask[i / 32] >> i % 32 & 1); });
+    return fmaxf(fabsf(left), 1e-37f);  // zero times a hidden logit would be NaN
+  }
 
+ private:
+  INLINE float base() const { return params.scale.get() * log2_e; }
+
+  // Most tiles need none of this, and pass it in one branch.
+  INLINE void flip_and_mask(float (&x)[count], int key, bool negative) const {
+    const int column = key + fragment_column(), position = first_of_warp + fragment_row();
+    if (negative) each(x, [](float value, int) { return -value; });
     if (key > all_see_until) {
       const int ends[] = {params.band.end(position, kv_len) - column,
                           params.band.end(position + 8, kv_len) - column};
@@ -75,13 +80,8 @@ class LogitMaker {
                             params.band.begin(position + 8) - column};
       hide(x, [&](int i) { return column_of(i) < begins[row_half_of(i)]; });
     }
-    if constexpr (C::custom_mask) hide(x, [&](int i) { return !(mask[i / 32] >> i % 32 & 1); });
-    return fmaxf(fabsf(left), 1e-37f);  // zero times a hidden logit would be NaN
   }
 
-  float v_scale;  // of the tile, under block scales
-
- private:
   template <class Map>
   static INLINE void each(float (&x)[count], Map map) {
 #pragma unroll
@@ -94,9 +94,9 @@ class LogitMaker {
   }
 
   const Params& params;
-  float factor, slope, q_scale, k_scale;
+  float factor, slope;
   int first_of_warp;  // its first query's position
-  int kv_len, kv_head;
+  int kv_len;
   int all_see_from, all_see_until;  // tiles that start between these need no mask in this warp
   u32 mask_row, mask[ceil_div(count, 32)];
 };

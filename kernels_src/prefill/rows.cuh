@@ -25,7 +25,7 @@ class Rows {
   };
 
   // Turns `x` times `scale` into weights. Returns what the earlier weighted sums must follow.
-  INLINE Rescale weigh(float (&x)[count], float scale, float v_scale) {
+  INLINE Rescale weigh(float (&x)[count], float scale, TileScales scales) {
     float largest[2][2] = {{x[0], x[1]}, {x[2], x[3]}};
 #pragma unroll
     for (int i = 4; i < count; ++i)
@@ -45,8 +45,9 @@ class Rows {
       }
 #pragma unroll
     for (int i = 0; i < count; ++i) x[i] = softmax[row_half_of(i)].add(x[i] * scale);
-    if constexpr (C::block_scales) change_unit(v_scale, rescale);
-    return rescale;
+    if constexpr (!C::block_scales) return rescale;
+    unit = scales.unit;
+    return {true, {rescale.factors[0] * scales.change, rescale.factors[1] * scales.change}};
   }
 
   INLINE void store(const Params& params, const Work& work, const Sums<C>& sums) {
@@ -71,16 +72,6 @@ class Rows {
   }
 
  private:
-  // The sums count in the latest block's scale of V. One that is zero, or so far below an earlier
-  // one that they would overflow, counts as 2^-60 of that.
-  INLINE void change_unit(float v_scale, Rescale& rescale) {
-    least_unit = fmaxf(least_unit, fabsf(v_scale) * 0x1p-60f);
-    const float next = copysignf(fmaxf(fabsf(v_scale), least_unit), v_scale);
-    const float factor = __fdividef(unit, next);
-    rescale = {true, {rescale.factors[0] * factor, rescale.factors[1] * factor}};
-    unit = next;
-  }
-
   // Of each 16 channels a lane stores four neighbours, so that a row's lanes fill a sector.
   static INLINE void store_row(typename C::Output* out, bool exists, bool padding,
                                const Sums<C>& sums, int r, float f) {
@@ -107,7 +98,7 @@ class Rows {
   }
 
   Softmax softmax[2] = {Softmax::empty(), Softmax::empty()};  // the sums are this lane's alone
-  float unit = 0, least_unit = 1e-37f;
+  float unit = 0;
 };
 
 }  // namespace jc::prefill

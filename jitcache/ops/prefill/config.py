@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import UsageError
 from ...kernel import Kernel
-from ..rules import NARROW, WIDE, dtype_among, switch
+from ..rules import E4M3, NARROW, WIDE, dtype_among, switch
 from ..sources import KERNELS_SRC
 
 _CONFIG = (
@@ -86,14 +86,15 @@ def choose_config(problem: Mapping[str, Any]) -> PrefillConfig:
             raise UsageError(f"{name} must be a multiple of 8 from 32 to 256, not {size!r}")
 
     features = [cpp for name, cpp in _SWITCHES.items() if switch(name, problem.get(name))]
-    widths: tuple[int, ...] = (
-        (128, 64) if "CustomMask" in features or v_dtype in NARROW else (128, 96, 80)
-    )
+    widths = [128, 64] if "CustomMask" in features or v_dtype in NARROW else [128, 96, 80, 64]
+    two_sums = not wide and v_dtype == E4M3 and value_dim > 96  # they leave few registers
+    if two_sums and {"SoftCap", "Alibi", "CustomMask"} & set(features):
+        widths = [64]
     if block_size := problem.get("block_size"):
         if wide:
             raise UsageError("block scales go with int8 or float8_e4m3fn for all of Q, K and V")
         features.append("BlockScales")
-        widths = widths if require_block_size(block_size) % 128 == 0 else (64,)
+        widths = widths if require_block_size(block_size) % 128 == 0 else [64]
     tile_kv = next((n for n in widths if _fits(n, head_dim, value_dim, k_dtype != dtype)), 64)
     # With small heads the softmax is the limit, and needs more warps.
     lean = wide and k_dtype == dtype and not features and max(head_dim, value_dim) <= 64
