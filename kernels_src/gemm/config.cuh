@@ -31,6 +31,7 @@ struct Config {
   static constexpr int parts = gated || nvfp4 || !tokens_on_n ? 2 : 1;
   static constexpr int out_parts = gated ? 1 : parts;
   static constexpr int part_sums = (tokens_on_n ? tokens : part_rows) / 2;  // of one thread
+  static constexpr int own_tokens = tokens_on_n ? part_sums / 2 : 2;        // that they belong to
 
   static constexpr int tile_k = nvfp4 ? 256 : 128 / sizeof(Input);  // 128 bytes of W
   using XTile = SwizzledTile<Input, tokens, tile_k>;
@@ -98,6 +99,17 @@ INLINE int token_of(int sum) {
 template <class C>
 INLINE int feature_of(int sum) {
   return C::tokens_on_n ? own_row() + 8 * row_half_of(sum) : fragment_column() + column_of(sum);
+}
+
+// Which of the thread's own tokens a sum belongs to, and where that token lies.
+template <class C>
+INLINE constexpr int slot_of(int sum) {
+  return C::tokens_on_n ? sum / 4 * 2 + sum % 2 : row_half_of(sum);
+}
+
+template <class C>
+INLINE int token_in(int slot) {
+  return token_of<C>(C::tokens_on_n ? slot / 2 * 4 + slot % 2 : 2 * slot);
 }
 
 template <class C>

@@ -1,8 +1,8 @@
 // From a tile's sums to the output: scales, the gate, the output's own scales, and the stores.
 #pragma once
 
-#include "config.cuh"
 #include "nvfp4.cuh"
+#include "outbox.cuh"
 
 namespace jc::gemm {
 
@@ -23,7 +23,9 @@ class Epilogue {
     if constexpr (C::gated) gate_scale = unit * params.gate_scale.of(work.expert);
   }
 
-  INLINE void finish(Sums<C>& sums) const {
+  INLINE void finish(Sums<C>& sums, Outbox<C>& outbox) const {
+    const int first_row = work.first_row + 16 * warp;
+    const bool by_tma = !C::tokens_on_n && params.stores_by_tma && first_row + 16 <= work.stop_row;
 #pragma unroll
     for (int part = 0; part < C::out_parts; ++part) {
       const int first_feature = work.first_feature + part * part_rows;
@@ -33,38 +35,23 @@ class Epilogue {
       for (int i = 0; i < C::part_sums; ++i)
         y[i] *= C::gated ? scale * silu(gate_scale * sums[C::parts - 1][i]) : scale;
       if constexpr (C::scales_output) quantize(y, first_feature);
-
-      const int first_row = work.first_row + 16 * warp;
-      if constexpr (!C::tokens_on_n)
-        if (params.stores_by_tma && first_row + 16 <= work.stop_row) {
-          store_by_tma(y, first_row, first_feature);
-          continue;
-        }
-      store_directly(y, first_feature);
+      if (by_tma) outbox.take(part, y, first_row, work.first_feature);
+      else store_directly(y, first_feature);
     }
   }
 
  private:
   static INLINE float silu(float x) { return __fdividef(x, 1 + fast_exp2(-log2_e * x)); }
 
-  // A thread's sums are of a few tokens, which this numbers.
-  static constexpr int own_tokens = C::tokens_on_n ? C::part_sums / 2 : 2;
-  static INLINE constexpr int slot_of(int sum) {
-    return C::tokens_on_n ? sum / 4 * 2 + sum % 2 : row_half_of(sum);
-  }
-  static INLINE int token_in(int slot) {
-    return token_of<C>(C::tokens_on_n ? slot / 2 * 4 + slot % 2 : 2 * slot);
-  }
-
   // Gives each token a scale for the part's 128 features.
   INLINE void quantize(Part& y, int first_feature) const {
-    float largest[own_tokens] = {};
+    float largest[C::own_tokens] = {};
 #pragma unroll
     for (int i = 0; i < C::part_sums; ++i)
-      largest[slot_of(i)] = fmaxf(largest[slot_of(i)], fabsf(y[i]));
+      largest[slot_of<C>(i)] = fmaxf(largest[slot_of<C>(i)], fabsf(y[i]));
     constexpr int first_lanes = C::tokens_on_n ? 4 : 1, stop_lanes = C::tokens_on_n ? warp_size : 4;
 #pragma unroll
-    for (int t = 0; t < own_tokens; ++t)
+    for (int t = 0; t < C::own_tokens; ++t)
 #pragma unroll
       for (int lanes = first_lanes; lanes < stop_lanes; lanes *= 2)
         largest[t] = fmaxf(largest[t], __shfl_xor_sync(whole_warp, largest[t], lanes));
@@ -72,51 +59,30 @@ class Epilogue {
 
     float* scales = params.out_scales + first_feature / scale_block * params.out_scales_stride;
     const bool writes = C::tokens_on_n ? own_row() == 0 : fragment_column() == 0;
-    float inverses[own_tokens];
+    float inverses[C::own_tokens];
 #pragma unroll
-    for (int t = 0; t < own_tokens; ++t) {
+    for (int t = 0; t < C::own_tokens; ++t) {
       const float own = scale_for<e4m3>(largest[t]);
-      const int row = work.first_row + token_in(t);
+      const int row = work.first_row + token_in<C>(t);
       if (writes && row < work.stop_row) scales[row] = own;
       inverses[t] = __fdividef(1, own);
     }
 #pragma unroll
-    for (int i = 0; i < C::part_sums; ++i) y[i] *= inverses[slot_of(i)];
+    for (int i = 0; i < C::part_sums; ++i) y[i] *= inverses[slot_of<C>(i)];
   }
 
-  INLINE void join_warps(float (&largest)[own_tokens]) const {
+  INLINE void join_warps(float (&largest)[C::own_tokens]) const {
     using Consumers = WarpGroupBarrier<1, consumer_threads>;
 #pragma unroll
-    for (int t = 0; t < own_tokens; ++t)
-      if (fragment_row() == 0) shared.magnitudes[token_in(t)][warp] = largest[t];
+    for (int t = 0; t < C::own_tokens; ++t)
+      if (fragment_row() == 0) shared.magnitudes[token_in<C>(t)][warp] = largest[t];
     Consumers::sync();
 #pragma unroll
-    for (int t = 0; t < own_tokens; ++t)
+    for (int t = 0; t < C::own_tokens; ++t)
 #pragma unroll
-      for (const float other : shared.magnitudes[token_in(t)])
+      for (const float other : shared.magnitudes[token_in<C>(t)])
         largest[t] = fmaxf(largest[t], other);
     Consumers::sync();
-  }
-
-  INLINE void store_by_tma(const Part& y, int first_row, int first_feature) const {
-    constexpr int columns = OutTile<C>::slab_columns, boxes = part_rows / columns;
-#pragma unroll
-    for (int box = 0; box < boxes; ++box) {
-      OutTile<C>& tile = shared.out[warp][box % 2];
-      if (lane_id() == 0) await_stores<(boxes > 1)>();
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < columns / 2; i += 2) {
-        const u32 row = fragment_row() + 8 * row_half_of(i);
-        const u32 byte = (column_of(i) + fragment_column()) * sizeof(Output);
-        const float* two = &y[box * columns / 2 + i];
-        tile.template at<Pair<Output>>(row, byte) = pack<Output>(two[0], two[1]);
-      }
-      publish_shared_writes();
-      __syncwarp();
-      const int column = first_feature + box * columns;
-      if (lane_id() == 0) params.out_map.store(tile.box_address(0, 0), column, first_row, 0, 0);
-    }
   }
 
   INLINE void store_directly(const Part& y, int first_feature) const {

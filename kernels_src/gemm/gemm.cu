@@ -11,6 +11,7 @@ namespace jc::gemm {
 template <class C>
 INLINE void consume(const Params& params, Shared<C>& shared, int warp) {
   Multiplier<C> multiplier(params, shared, warp / 4);
+  Outbox<C> outbox(params, shared.out[C::tokens_on_n ? 0 : warp]);
   for (Pipeline<2>::Cursor at;; at.advance()) {
     shared.work_ring.wait(at);
     const Work work = shared.works[at.stage];
@@ -22,11 +23,11 @@ INLINE void consume(const Params& params, Shared<C>& shared, int warp) {
     } else {
       const Epilogue<C> epilogue(params, shared, work, warp);
       Sums<C> sums;
-      multiplier.multiply(sums);
-      epilogue.finish(sums);
+      multiplier.multiply(sums, [&] { outbox.send_one(); });
+      epilogue.finish(sums, outbox);
     }
   }
-  if (!C::tokens_on_n && lane_id() == 0) await_stores<0>();
+  outbox.close();
 }
 
 template <class C>

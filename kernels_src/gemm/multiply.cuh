@@ -15,13 +15,15 @@ class Multiplier {
   INLINE Multiplier(const Params& params, Shared<C>& shared, int group)
       : shared(shared), steps(ceil_div(params.k, C::tile_k)), first_m(group * group_rows) {}
 
-  INLINE void multiply(Sums<C>& sums) {
+  // With 16-bit inputs, `meanwhile` runs behind each step's products.
+  template <class Task>
+  INLINE void multiply(Sums<C>& sums, Task meanwhile) {
 #pragma unroll
     for (int i = 0; i < C::parts * C::part_sums; ++i) flat(sums)[i] = 0;
     pin(flat(sums));
     if constexpr (C::nvfp4) multiply_nvfp4(sums);
     else if constexpr (sizeof(Input) == 1) multiply_e4m3(sums);
-    else multiply_16_bits(sums);
+    else multiply_16_bits(sums, meanwhile);
   }
 
   // For a warpgroup that has no token.
@@ -51,7 +53,8 @@ class Multiplier {
       else wgmma<Input>(sums, x.columns(s), w.columns(s), add || s);
   }
 
-  INLINE void multiply_16_bits(Sums<C>& sums) {
+  template <class Task>
+  INLINE void multiply_16_bits(Sums<C>& sums, Task meanwhile) {
     auto before = at;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, before = at.next()) {
@@ -65,31 +68,52 @@ class Multiplier {
       end_wgmmas();
       await_wgmmas<1>();
       if (step) shared.release(before);
+      meanwhile();
     }
     await_wgmmas<0>(flat(sums));
     shared.release(before);
   }
 
   // The tensor cores keep only some 14 bits of an e4m3 sum. So each 128 channels are summed apart,
-  // and then scaled into a float32 total.
+  // and then scaled into a float32 total. The next stage's scales are read behind the last part,
+  // so that the next wgmmas need not wait for them. Where memory is the limit, freeing a stage
+  // comes first.
   INLINE void multiply_e4m3(Sums<C>& sums) {
+    Scales next = await_scales();
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, at.advance()) {
-      await_stage();
+    for (int step = 0; step < steps; ++step) {
+      const Scales scales = next;
 #pragma unroll
       for (int part = 0; part < C::parts; ++part) {
-        Part block, factors;
+        const bool last = part == C::parts - 1;
+        Part block;
         begin_wgmmas(), start(block, part, false), end_wgmmas();
-        const auto& scales = shared.scales[at.stage];
+        const auto used = last ? at.next() : at;
+        const bool reads = last && step + 1 < steps;
+        if (reads && !C::tokens_on_n) next = await_scales();
+        await_wgmmas<0>(block);
+        if (last) shared.release(used);
+        if (reads && C::tokens_on_n) next = await_scales();
 #pragma unroll
         for (int i = 0; i < C::part_sums; ++i)
-          factors[i] = C::block_scales ? scales.x[token_of<C>(i)] * scales.w[part] : 1;
-        await_wgmmas<0>(block);
-        if (part == C::parts - 1) shared.release(at);
-#pragma unroll
-        for (int i = 0; i < C::part_sums; ++i) sums[part][i] += factors[i] * block[i];
+          sums[part][i] += scales.x[slot_of<C>(i)] * scales.w[part] * block[i];
       }
     }
+  }
+
+  struct Scales {
+    float x[C::own_tokens], w[2];
+  };
+
+  INLINE Scales await_scales() const {
+    await_stage();
+    const auto& all = shared.scales[at.stage];
+    Scales own;
+#pragma unroll
+    for (int t = 0; t < C::own_tokens; ++t) own.x[t] = C::block_scales ? all.x[token_in<C>(t)] : 1;
+#pragma unroll
+    for (int part = 0; part < C::parts; ++part) own.w[part] = C::block_scales ? all.w[part] : 1;
+    return own;
   }
 
   // A piece is 64 channels of a part. While the tensor cores have one, the next is widened and the

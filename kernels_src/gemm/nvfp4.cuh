@@ -29,7 +29,9 @@ struct Nvfp4Widener {
     const u32 codes = __byte_perm(word, 0, 0x4440 + byte);  // a product copies it to both halves
     const u32 magnitudes = codes * (0x1001 << lowest) & 0x70007 << lowest;
     const u32 signs = codes * (0x1001 << 12) & 0x80008000;
-    const u32 twice = __byte_perm(scale < 2 ? scales.x : scales.y, 0, scale % 2 ? 0x3232 : 0x1010);
+    const u16 factor = (scale < 2 ? scales.x : scales.y) >> scale % 2 * 16;
+    u32 twice;  // written so, it folds into the multiplication
+    asm("mov.b32 %0, {%1, %1};" : "=r"(twice) : "h"(factor));
     return multiply_pairs<T>(magnitudes | signs, twice);
   }
 };
