@@ -124,6 +124,16 @@ def test_every_type_copies_with_its_swizzle(dtype, span):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("rows", [8, 100_000])
+def test_a_moved_map_is_the_map_of_its_new_address(rows):
+    first, second = torch.empty(2, rows, 36, device="cuda")
+    tile = TensorMap(first, (8, 8))
+    assert tile.bytes_at(second.data_ptr()) == bytes(TensorMap(second, (8, 8))) != bytes(tile)
+    with pytest.raises(jitcache.UsageError, match="aligned to 16 bytes"):
+        tile.bytes_at(second.data_ptr() + 4)
+
+
+@pytest.mark.gpu
 def test_fill_steps_and_conversion():
     tensor = torch.full((8, 4), 1 + 2**-20, device="cuda") * torch.arange(8).cuda()[:, None]
     tensor_map = TensorMap(tensor, (8, 12), element_strides=(2, 1), oob_fill="nan")

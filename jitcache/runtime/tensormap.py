@@ -112,6 +112,17 @@ class TensorMap:
             self._encoded = _encode(self._description, device)
         return self._encoded
 
+    def bytes_at(self, address: int) -> bytes:
+        """The same for other data of this layout on this GPU, at a fraction of a new map's cost."""
+        if not isinstance(address, int) or not 0 < address < 2**64 or address % 16:
+            raise UsageError(f"TensorMap: the address {address!r} must be aligned to 16 bytes")
+        cu = driver.api()
+        moved = cu.CUtensorMap()
+        ctypes.memmove(moved.getPtr(), bytes(self), self.SIZE)
+        with driver.context_on(current_device() if self.device is None else self.device):
+            driver.check(cu.cuTensorMapReplaceAddress(moved, address), "moving a tensor map")
+        return ctypes.string_at(moved.getPtr(), self.SIZE)
+
     def __repr__(self) -> str:
         return f"<TensorMap {self.dtype}{list(self.shape)}, box {self.box}, swizzle {self.swizzle}>"
 
