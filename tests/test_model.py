@@ -96,7 +96,7 @@ def test_features(change, serving, expected, write):
     [
         ({}, "", set()),
         ({"weight_block_size": [128, 128]}, ", BlockScales", {"quantize_fp8"}),
-        ({"quant_algo": "NVFP4"}, ", Nvfp4", {"quantize_nvfp4", "widen_nvfp4"}),
+        ({"quant_algo": "NVFP4"}, ", Nvfp4", {"quantize_nvfp4", "arrange_tokens"}),
     ],
 )
 def test_experts(quantization, features, others, write):

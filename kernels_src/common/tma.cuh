@@ -96,7 +96,7 @@ struct alignas(1024) SwizzledTile {
   // Where a box of one slab's width goes.
   INLINE u32 box_address(int row, int slab) const { return shared_address(bytes[slab][row]); }
 
-  // Where the 16 bytes from `byte` of `row` are.
+  // Where `byte` of `row` is. The swizzle keeps each 16 bytes together.
   INLINE u32 address(u32 row, u32 byte) const {
     return box_address(row, byte / slab_bytes) + in_slab(row, byte);
   }

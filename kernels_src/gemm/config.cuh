@@ -69,7 +69,7 @@ struct Shared {
   typename C::XTile x[C::stages];
   typename C::WTile w[C::stages];
   OutTile<C> out[C::tokens_on_n ? 1 : consumer_warps][2];
-  u32 nvfp4_scales[C::nvfp4 ? C::stages : 1][C::nvfp4 ? C::WTile::rows : 1][4];
+  u8 nvfp4_scales[C::nvfp4 ? C::stages : 1][C::nvfp4 ? C::WTile::rows : 1][16];
   struct alignas(8) Scales {
     float x[C::tokens], w[2];
   } scales[C::stages];

@@ -143,32 +143,30 @@ class Multiplier {
   }
 
   struct Piece {
-    uint4 codes[2][2];  // of the thread's two rows
+    uint2 codes[2];  // a block of each of the thread's two rows
     u32 scales[2];
 
     INLINE void widen(Fragment16x16 (&w)[4]) const {
       using Widener = Nvfp4Widener<Input>;
-      const uint2 wide_scales[] = {Widener::scales(scales[0]), Widener::scales(scales[1])};
+      const u32 both = Widener::scales(scales[0], scales[1]);
 #pragma unroll
       for (int s = 0; s < 4; ++s) {
-        const auto two = [&](int r, bool late) {
-          const uint4 four = codes[r][s / 2];
-          const u32 word = s % 2 ? late ? four.w : four.z : late ? four.y : four.x;
-          return Widener::values(word, lane_id() % 4, wide_scales[r], s);
+        const auto two = [&](int r, int late) {
+          return Widener::values(s < 2 ? codes[r].x : codes[r].y, s % 2 * 2 + late, both, r);
         };
-        w[s] = {two(0, false), two(1, false), two(0, true), two(1, true)};
+        w[s] = {two(0, 0), two(1, 0), two(0, 1), two(1, 1)};
       }
     }
   };
 
   INLINE Piece read_piece(int number) const {
     Piece piece;
+    const int block = number / 2 * 4 + lane_id() % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int row = number % 2 * part_rows + own_row() + 8 * r, quarter = number / 2;
-      piece.codes[r][0] = shared.w[at.stage].at(row, 32 * quarter);
-      piece.codes[r][1] = shared.w[at.stage].at(row, 32 * quarter + 16);
-      piece.scales[r] = shared.nvfp4_scales[at.stage][row][quarter];
+      const int row = number % 2 * part_rows + own_row() + 8 * r;
+      piece.codes[r] = shared.w[at.stage].template at<uint2>(row, 8 * block);
+      piece.scales[r] = shared.nvfp4_scales[at.stage][row][block];
     }
     return piece;
   }

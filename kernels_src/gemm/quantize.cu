@@ -1,7 +1,6 @@
-// To and from the two block formats. A tensor is [experts, rows, k], with one expert for tokens.
+// To the two block formats. A tensor is [experts, rows, k], with one expert for tokens.
 #include <cuda_fp8.h>
 
-#include "nvfp4.cuh"
 #include "params.cuh"
 
 namespace jc::gemm {
@@ -105,25 +104,6 @@ quantize_nvfp4(const __grid_constant__ QuantizeParams params) {
   const float step = unpack<f16>(widen<e4m3, false>(scale).x).x / global;
   const uint2 codes{nvfp4_codes(early.over(step)), nvfp4_codes(late.over(step))};
   *block.codes = scale ? codes : uint2{};
-}
-
-// Each value times its block's scale, exactly. The global scale is left for the GEMM.
-template <class T>
-__global__ void __launch_bounds__(quantize_threads)
-widen_nvfp4(const __grid_constant__ QuantizeParams params) {
-  using Widener = Nvfp4Widener<T>;
-  const Nvfp4Block block(params);
-  if (block.expert >= params.experts) return;
-  const uint2 scales = Widener::scales(*block.scale);
-  const auto eight = [&](u32 word) {
-    const auto two = [&](int byte) {
-      const u32 remainder = pack<T>(Widener::remainder, Widener::remainder);
-      return multiply_pairs<T>(Widener::values(word, byte, scales, 0), remainder);
-    };
-    return uint4{two(0), two(1), two(2), two(3)};
-  };
-  const uint2 codes = *block.codes;
-  block.wide[0] = eight(codes.x), block.wide[1] = eight(codes.y);
 }
 
 }  // namespace jc::gemm

@@ -16,7 +16,6 @@ from . import schema
 from .config import MOST_EXPERTS
 from .formats import BlockFp8, Nvfp4, pack_expert_scale
 from .plan import SIZES, Options, Plan, plan_gemm
-from .quantize import widen_nvfp4
 
 Sizes = torch.Tensor | Sequence[int]
 
@@ -81,7 +80,6 @@ def grouped_gemm(
     sizes = counts if offsets is None else offsets
     on_gpu = isinstance(sizes, torch.Tensor) and sizes.get_device() >= 0
     kind, global_scales = _format_of(x, w)
-    x = widen_nvfp4(x) if isinstance(x, Nvfp4) else x
     (x, x_scales), (w, w_scales), (out, out_scales) = map(_split, (x, w, out))
 
     scale_tensors = (x_scales, w_scales, out_scales)
@@ -96,14 +94,21 @@ def grouped_gemm(
         x_at, w_at, _, *others = (tensor.data_ptr() for tensor in tensors[:-1])
         out_at, device = out.data_ptr(), plan.device
         scales = {"scale": scale, "gate_scale": gate_scale, **global_scales}
+        packed_scales = [pack_expert_scale(*it, device, plan.experts) for it in scales.items()]
+        stream = current_stream(device)
+        require_aligned("x", x_at)
+        if plan.arrange:
+            require_aligned("w", w_at)
+            require_aligned("w's scales", others[-1])
+            x = plan.arrange(x_at, others[-2], stream, pdl)
+            x_at = x.data_ptr()
         params = _PARAMS.pack(
-            plan.encode_maps(require_aligned("x", x_at), w_at, others[-1], out_at),
+            plan.encode_maps(x_at, w_at, others[-1], out_at),
             *(x_at, out_at, *others, 0 if out_scales is None else out_scales.data_ptr()),
-            b"".join(pack_expert_scale(*it, device, plan.experts) for it in scales.items()),
+            b"".join(packed_scales),
             plan.sizes[out_at % 16 == 0],
             host_sizes,
         )
-        stream = current_stream(device)
         plan.function(
             params, grid=plan.blocks, cluster=plan.cluster, stream=stream, device=device, pdl=pdl
         )

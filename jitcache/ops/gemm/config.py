@@ -22,20 +22,21 @@ GEMM = Kernel(
     },
 )
 
-QUANTIZE_FP8, QUANTIZE_NVFP4, WIDEN_NVFP4 = (
+QUANTIZE_FP8, QUANTIZE_NVFP4 = (
     Kernel(
         KERNELS_SRC / "gemm" / "quantize.cu",
         f"jc::gemm::{entry}",
         constants={"block": "jc::gemm::quantize_threads"},
     )
-    for entry in (
-        "quantize_fp8<{dtype}, {block_rows}>",
-        "quantize_nvfp4<{dtype}>",
-        "widen_nvfp4<{dtype}>",
-    )
+    for entry in ("quantize_fp8<{dtype}, {block_rows}>", "quantize_nvfp4<{dtype}>")
 )
 
-WIDENED = {"dtype": "bfloat16"}  # what NVFP4 tokens are multiplied as
+ARRANGE = Kernel(
+    KERNELS_SRC / "gemm" / "arrange.cu",
+    "jc::gemm::arrange<{dtype}, {from_nvfp4}>",
+    name="arrange_tokens",
+    constants={"block": "jc::gemm::arrange_threads"},
+)
 
 MOST_EXPERTS = 512
 FIELDS = ("dtype", "format", "out_dtype", "gated", "routed", "orientation")
@@ -84,7 +85,13 @@ def variants(row: Mapping[str, Any]) -> Iterator[tuple[Kernel, dict[str, Any]]]:
     for config in dict.fromkeys(choose_config(row, mean) for mean in means):
         yield GEMM, vars(config)
     if row.get("format") == "nvfp4":
-        yield WIDEN_NVFP4, WIDENED
+        yield ARRANGE, (plain := choose_arranger(row["dtype"], False))
+        if plain["dtype"] == "bfloat16":  # what NVFP4 tokens are multiplied as
+            yield ARRANGE, choose_arranger(row["dtype"], True)
+
+
+def choose_arranger(dtype: object, from_nvfp4: bool) -> dict[str, Any]:
+    return choose_quantizer(dtype) | {"from_nvfp4": from_nvfp4}
 
 
 def choose_quantizer(dtype: object) -> dict[str, Any]:

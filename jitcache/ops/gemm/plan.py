@@ -12,6 +12,7 @@ from ...runtime.function import Function
 from ..rules import integer, require_known
 from ..tensors import Spec, allocator, dense, require_one_gpu, sm_count, specialize
 from ..tiles import encode_rows
+from .arrange import Arrange, arranged_spec, plan_arrange
 from .config import GEMM, MOST_EXPERTS, choose_config
 from .formats import BLOCK, blocks, check_block_scales, check_nvfp4
 
@@ -49,6 +50,7 @@ class Plan(NamedTuple):
     rows: int
     blocks: int
     cluster: int | None
+    arrange: Arrange | None
     encode_maps: Callable[[int, int, int, int], bytes]  # from x, w, w's scales and out
     allocate_out: Callable[[], torch.Tensor]
     allocate_scales: Callable[[], torch.Tensor] | None
@@ -57,8 +59,9 @@ class Plan(NamedTuple):
 
 def plan_gemm(options: Options, *specs: Spec) -> Plan:
     it = Tensors(*specs)
-    x, w = it.x, it.w
-    k = _check_inputs(it, options.format)
+    nvfp4 = options.format == "nvfp4"
+    _check_inputs(it, nvfp4)
+    x, w = arranged_spec(it.x, it.x_scales) if nvfp4 else it.x, it.w
     experts, w_rows, _ = w.shape
     rows = _count_rows(it, experts)
     features, up_row, gate_row = _split_gate(w, options)
@@ -88,12 +91,12 @@ def plan_gemm(options: Options, *specs: Spec) -> Plan:
         it.x_scales.strides[0] if it.x_scales else 0,
         out_scales.strides[0] if out_scales else 0,
         *(experts, options.cumulative, options.token_tile),
-        *(rows, x.shape[0], features, k, up_row, gate_row, blocks(w_rows)),
+        *(rows, x.shape[0], features, x.shape[1], up_row, gate_row, blocks(w_rows)),
     )
 
     @lru_cache(maxsize=1024)
     def encode_maps(x_at: int, w_at: int, w_scales_at: int, out_at: int) -> bytes:
-        nvfp4_scales = it.w_scales if options.format == "nvfp4" else None
+        nvfp4_scales = it.w_scales if nvfp4 else None
         maps = (
             not it.route_map and encode_rows(x, config.tokens, x_at, 128),
             encode_rows(_as_bytes(w), BLOCK, w_at, 128, 128 if nvfp4_scales else 256),
@@ -106,6 +109,7 @@ def plan_gemm(options: Options, *specs: Spec) -> Plan:
         *(function, x.device, experts, rows),
         sm_count(x.device) // pair * pair if rows and features else 0,
         pair if pair > 1 else None,
+        plan_arrange(it.x, it.x_scales) if nvfp4 else None,
         encode_maps,
         allocator(given),
         out_scales and allocator(out_scales),
@@ -113,8 +117,7 @@ def plan_gemm(options: Options, *specs: Spec) -> Plan:
     )
 
 
-def _check_inputs(it: Tensors, kind: str) -> int:
-    """Return K."""
+def _check_inputs(it: Tensors, nvfp4: bool) -> None:
     x, w = it.x, it.w
     x.require(len(x.shape) == 2, "be [tokens, K]")
     w.require(
@@ -122,20 +125,20 @@ def _check_inputs(it: Tensors, kind: str) -> int:
         f"be [experts, F, K] with 1 to {MOST_EXPERTS} experts",
     )
     w.require(w.strides[2] == 1, "have K contiguous: it is [experts, F, K], as nn.Linear has it")
-    if kind == "nvfp4" and it.w_scales:
+    if nvfp4 and it.w_scales:
         k = check_nvfp4(w, it.w_scales)
         it.w_scales.require_aligned_rows()
     else:
         k = w.shape[2]
         w.require(w.dtype is x.dtype, "have x's dtype")
-    x.require(x.shape[1] == k > 0, f"have w's K of {k}, which must not be 0")
+    own_k = check_nvfp4(x, it.x_scales) if nvfp4 and it.x_scales else x.shape[1]
+    x.require(own_k == k > 0, f"have w's K of {k}, which must not be 0")
     x.require(k * x.dtype.itemsize % 16 == 0, "have rows that are a multiple of 16 bytes")
     x.require_aligned_rows()
     w.require_aligned_rows()
-    if it.x_scales and it.w_scales:
+    if it.x_scales and it.w_scales and not nvfp4:
         check_block_scales(x, it.x_scales)
         check_block_scales(w, it.w_scales)
-    return k
 
 
 def _count_rows(it: Tensors, experts: int) -> int:

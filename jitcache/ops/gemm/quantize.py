@@ -10,7 +10,7 @@ from ...kernel import Kernel
 from ..library import CustomOp, is_traced
 from ..rules import positive
 from ..tensors import Spec, current_stream, describe, require_aligned, require_one_gpu, specialize
-from .config import QUANTIZE_FP8, QUANTIZE_NVFP4, WIDEN_NVFP4, WIDENED, choose_quantizer
+from .config import QUANTIZE_FP8, QUANTIZE_NVFP4, choose_quantizer
 from .formats import (
     BLOCK,
     BlockFp8,
@@ -82,17 +82,6 @@ def quantize_nvfp4(
     grid = -(-x.numel() // (16 * _THREADS))
     _launch(QUANTIZE_NVFP4, choose_quantizer(x.dtype), grid, x, values, scales, global_scale)
     return Nvfp4(values, scales, global_scale)
-
-
-def widen_nvfp4(x: Nvfp4) -> torch.Tensor:
-    """Return bfloat16 tokens that lack only the global scale."""
-    values, scales = describe("x's values", x.values), describe("x's scales", x.scales)
-    values.require(len(values.shape) == 2, "be [tokens, K / 2]")
-    k = check_nvfp4(values, scales)
-    require_one_gpu(values, scales)
-    wide = x.values.new_empty((values.shape[0], k), dtype=torch.bfloat16)
-    _launch(WIDEN_NVFP4, WIDENED, -(-wide.numel() // (16 * _THREADS)), wide, x.values, x.scales)
-    return wide
 
 
 def _global_scale_of(x: torch.Tensor) -> torch.Tensor:
