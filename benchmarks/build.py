@@ -1,12 +1,47 @@
-"""The first decode call with empty caches, which is the time that a variant takes to build."""
+"""The time that a variant takes to build: decode's beside XQA's, and the other operators'."""
 
 import tempfile
 import time
 
 import torch
 
+import jitcache
+from jitcache.ops.catalog import OPERATORS
+
 from .decode import Inputs, load_xqa
 from .measure import in_new_process, print_table, require_gpu
+
+ROWS = {
+    "prefill_attention": [
+        *(
+            {"dtype": dtype, "head_dim": size}
+            for dtype in ("bf16", "e4m3")
+            for size in (64, 128, 256)
+        ),
+        {"dtype": "bf16", "head_dim": 128, "softcap": True, "alibi": True, "mask": True},
+    ],
+    "grouped_gemm": [
+        {"dtype": "bf16"},
+        {
+            "dtype": "e4m3",
+            "format": "block_fp8",
+            "out_dtype": "e4m3",
+            "routed": True,
+            "gated": True,
+        },
+        {"dtype": "bf16", "format": "nvfp4"},
+    ],
+}
+
+
+def longest_compile(operator: str) -> float:
+    times = []
+    for row in ROWS[operator]:
+        for kernel, params in OPERATORS[operator].variants(row):
+            before = jitcache.stats().compile_seconds
+            kernel.compile(arch="sm_90a", **params)
+            times.append(jitcache.stats().compile_seconds - before)
+    return max(times)
 
 
 def first_call(kernel: str) -> float:
@@ -25,6 +60,10 @@ def main() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         empty = {"JITCACHE_DIR": folder, "JITCACHE_BUNDLE": "", "FLASHINFER_WORKSPACE_BASE": folder}
         theirs, ours = (float(in_new_process(first_call, k, **empty)) for k in ("xqa", "ours"))
+        longest = [
+            (it, f"{float(in_new_process(longest_compile, it, **empty)):.1f}") for it in ROWS
+        ]
+    print_table("The longest compile", ("Operator", "s"), longest)
     rows = [
         ("FlashInfer's XQA", f"{theirs:.1f}", "1.0x"),
         ("decode_attention", f"{ours:.2f}", f"{theirs / ours:.1f}x"),

@@ -1,8 +1,12 @@
 """The operators' variants compile cleanly, which needs no GPU."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from jitcache import UsageError
 from jitcache.ops.catalog import OPERATORS
+from jitcache.ops.tensors import specialize
 
 LLAMA = {"dtype": "bfloat16", "head_dim": 128, "group_size": 4}
 SCORE_FEATURES = {"softcap": True, "alibi": True, "sinks": True, "stats": True, "mask": True}
@@ -65,3 +69,20 @@ def test_other_architectures_build(arch):
     assert cubins[0].constants["tma"] == (arch in ("sm_100", "sm_120"))
     limit = (227 if arch == "sm_100" else 99) * 1024
     assert all(cubin.constants.get("smem", 0) <= limit for cubin in cubins)
+
+
+@pytest.mark.parametrize(
+    ("operator", "major", "message"),
+    [
+        ("prefill_attention", 8, r"prefill_attention needs a Hopper GPU \(sm_90\), not the Other"),
+        ("grouped_gemm", 10, "grouped_gemm needs a Hopper GPU"),
+        ("quantize_fp8", 12, "quantize_fp8 needs a Hopper GPU"),
+        ("generation_step", 7, "needs sm_80 or later, not the Other"),
+    ],
+)
+def test_another_gpu_is_refused_by_name(operator, major, message, monkeypatch):
+    gpu = SimpleNamespace(name="Other", major=major, minor=0)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: gpu)
+    kernel, params = next(iter(OPERATORS[operator].variants(ROWS[operator][0])))
+    with pytest.raises(UsageError, match=message):
+        specialize(kernel, 0, params)

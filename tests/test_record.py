@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -124,3 +125,12 @@ def test_a_record_that_cannot_be_written(scale_cu, caplog):
     assert len(caplog.messages) == 1 and "cannot record to" in caplog.text
     with pytest.raises(UsageError, match="cannot record to"), jitcache.record(scale_cu / "run"):
         pass
+
+
+@pytest.mark.gpu
+def test_a_record_of_every_operator_serves_a_frozen_process(python, cli):
+    calls = "from traced_calls import *; [call(**inputs('cuda')) for call in CALLS]"
+    script = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); {calls}"
+    python("-c", script, JITCACHE_RECORD="run.jsonl")
+    cli("prebuild", "run.jsonl", "--bundle", "all.bundle")
+    python("-c", script, JITCACHE_BUNDLE="all.bundle", JITCACHE_FROZEN=1, JITCACHE_DIR="empty")
