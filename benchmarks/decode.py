@@ -11,7 +11,14 @@ import torch
 
 from jitcache.ops import decode_attention
 
-from .measure import ROTATED_BYTES, gpu_microseconds, print_table, require_agreement, require_gpu
+from .measure import (
+    ROTATED_BYTES,
+    gpu_microseconds,
+    print_table,
+    require_agreement,
+    require_gpu,
+    span,
+)
 
 HEAD_DIM, PAGE = 128, 64
 XQA_ERROR = 0.1  # over an e4m3 cache it rounds Q and P to 8 bits too
@@ -106,10 +113,10 @@ def main() -> dict[str, float]:
         rows, ratios = [], []
         for (lengths, heads, kv_heads, kv_dtype), ours, theirs in compare(layout):
             ratios.append(theirs / ours)
-            span = " to ".join(f"{n:,}" for n in sorted({min(lengths), max(lengths)}))
             read = 2 * sum(lengths) * kv_heads * HEAD_DIM * kv_dtype.itemsize
             rows.append((
-                len(lengths), span, f"{heads}/{kv_heads}", "e4m3" if kv_dtype == E4M3 else "bf16",
+                len(lengths), span(lengths), f"{heads}/{kv_heads}",
+                "e4m3" if kv_dtype == E4M3 else "bf16",
                 f"{ours:.1f}", f"{read / ours / 1e6:.2f}", f"{theirs:.1f}", f"{ratios[-1]:.2f}x",
             ))  # fmt: skip
         headings = ("Requests", "Length", "Heads", "Cache", "us", "TB/s", "XQA us", "Speed")

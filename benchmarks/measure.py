@@ -19,6 +19,10 @@ def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[obj
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
+def span(lengths: Sequence[int]) -> str:
+    return " to ".join(f"{n:,}" for n in sorted({min(lengths), max(lengths)}))
+
+
 def require_gpu() -> str:
     """Return the GPU's name."""
     import torch

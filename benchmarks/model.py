@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, Stop
 
 from jitcache.ops import register_transformers
 
-from .measure import in_new_process, print_table, require_gpu, run_python
+from .measure import in_new_process, print_table, require_gpu, run_python, span
 
 CONFIG = Path(__file__).parent.parent / "examples/llama.json"
 BATCHES = [[1024], [16384], [*range(512, 4097, 512)]]
@@ -82,9 +82,6 @@ def main() -> None:
     headings = ("Attention", "First token, s", "Second token, s")
     print_table(f"A cold process, {gpu}", headings, cold_starts())
     model = load("jitcache")
-    rows = (
-        (len(it), " to ".join(f"{n:,}" for n in sorted({it[0], it[-1]})), *rates(model, it))
-        for it in BATCHES
-    )
+    rows = ((len(it), span(it), *rates(model, it)) for it in BATCHES)
     headings = ("Requests", "Prompt", "First token, ms", "SDPA", "Tokens/s", "SDPA")
     print_table(f"A warm process, {gpu}", headings, rows)

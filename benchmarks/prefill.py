@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jitcache.ops import prefill_attention
 
-from .measure import Call, gpu_microseconds, print_table, require_agreement, require_gpu
+from .measure import Call, gpu_microseconds, print_table, require_agreement, require_gpu, span
 
 
 class Shape(NamedTuple):
@@ -148,8 +148,7 @@ def main() -> dict[str, float]:
         rates = beside_peers(shape)
         ratios.append(rates["ours"] / max(rates.get(name, 0) for name in names[1:]))
         rows.append((
-            len(shape.lengths),
-            " to ".join(f"{n:,}" for n in sorted({min(shape.lengths), max(shape.lengths)})),
+            len(shape.lengths), span(shape.lengths),
             f"{shape.heads}/{KV_HEADS}", shape.head_dim, "causal" if shape.causal else "none",
             *(f"{rates[name]:.0f}" if name in rates else "" for name in names),
             f"{ratios[-1]:.2f}x",

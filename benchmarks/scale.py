@@ -1,4 +1,4 @@
-"""How lookups and prebuild scale. Needs no GPU: `python -m benchmarks.scale`."""
+"""How lookups and prebuild scale. Needs no GPU."""
 
 import os
 import random
@@ -141,7 +141,3 @@ def main() -> None:
             fill(root / str(count), count)
         rows = [*lookups(root), opening(root), idle_prebuild(root), speed_up(root)]
     print_table("Scale", ("Case", "Measured", "Target"), rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -17,6 +17,8 @@ from jitcache.ops import register_transformers
 
 if len(sys.argv) != 2:
     sys.exit(__doc__)
+if not torch.cuda.is_available():
+    sys.exit("torch sees no GPU, and this example needs a Hopper one")
 
 register_transformers()
 config = AutoConfig.from_pretrained(sys.argv[1], local_files_only=True)

@@ -26,10 +26,15 @@ def _parse(text: str) -> str | None:
     return "sm_" + "".join(match.groups()) if match else None
 
 
+def arch_number(arch: str) -> int:
+    """Return 90 for `sm_90a`."""
+    return int(arch[3:].rstrip("af"))
+
+
 @lru_cache
 def stand_ins(arch: str) -> tuple[str, ...]:
     """Return this target, and then the others that run on the chip that it names, best first."""
-    chip = divmod(int(arch[3:].rstrip("af")), 10)
+    chip = divmod(arch_number(arch), 10)
     return tuple(dict.fromkeys((arch, *compatible_archs(*chip))))
 
 

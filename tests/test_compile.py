@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from deployment import ENDLESS
 
 from jitcache import CompileError, Kernel, UsageError
 from jitcache.compiler.std_headers import STD_HEADERS
@@ -241,11 +242,6 @@ def test_volta_needs_nvrtc_12(nvrtc, new_registry):
 
 
 def test_a_compile_that_hangs_is_stopped(new_registry):
-    source = """
-        template <int N, class T> struct Tree : Tree<N - 1, T*>, Tree<N - 1, T[1]> {};
-        template <class T> struct Tree<0, T> {};
-        __global__ void k() { Tree<40, int> tree; }
-    """
-    kernel = Kernel.from_source(source, "k", registry=new_registry(compile_timeout=1))
+    kernel = Kernel.from_source(ENDLESS, "k", registry=new_registry(compile_timeout=1))
     with pytest.raises(CompileError, match="stopped after 1 s; JITCACHE_COMPILE_TIMEOUT"):
         kernel.compile(arch="sm_80")

@@ -84,9 +84,19 @@ def test_the_shape_functions():
         assert [" ".join(map(str, (it.dtype, *it.shape)))[6:] for it in found] == results
 
 
-def test_a_traced_call_refuses_a_misspelt_keyword():
-    with FakeTensorMode(), pytest.raises(UsageError, match="has no keyword windw"):
-        ops.prefill_attention(torch.empty(1, 8, 3, 64), kv_heads=1, windw=4)
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.prefill_attention(x, kv_heads=1, windw=4), "has no keyword windw"),
+        (lambda x: ops.prefill_attention(x, kv_heads=1, out_dtype="bf16"), "be a torch.dtype"),
+        (lambda x: ops.generation_step(x, (x, x), x), "qkv needs 2 dimensions"),
+        (lambda x: ops.generation_step(x[0].flatten(1), (x, x), x), "is layout right"),
+        (lambda x: ops.grouped_gemm(ops.BlockFp8(x, x), x, [1]), "both be BlockFp8"),
+    ],
+)
+def test_a_traced_call_names_what_is_wrong(call, message):
+    with FakeTensorMode(), pytest.raises(UsageError, match=message):
+        call(torch.empty(1, 8, 3, 64))
 
 
 def test_defining_them_imports_no_compiler_and_lets_the_process_end(python):

@@ -108,6 +108,18 @@ def test_experts(quantization, features, others, write):
     assert {it.template.name for it in variants} == {"grouped_gemm", *attention, *others}
 
 
+def test_a_float16_model_can_quantise_its_tokens_to_nvfp4(write):
+    config = LLAMA | {"num_experts": 8, "quantization_config": {"quant_algo": "NVFP4"}}
+    variants = model_variants(write("config.json", json.dumps(config)), Serving(dtypes=["float16"]))
+    types = {(it.params["dtype"], it.params.get("out_dtype")) for it in variants}
+    assert ("bfloat16", "float16") in types and any(it.params.get("from_nvfp4") for it in variants)
+
+
+def test_heads_that_decode_cannot_serve_get_prefill(write):
+    variants = model_variants(write("config.json", json.dumps(LLAMA | {"head_dim": 72})), Serving())
+    assert {it.template.name for it in variants} == {"prefill_attention"}
+
+
 def test_prebuild_gives_the_variants_that_a_call_chooses(command, write):
     write("llama/config.json", json.dumps(LLAMA))
     options = ["--tp", 2, "--kv-dtype", "auto", "--kv-dtype", "FP8", "--page-size", 16]

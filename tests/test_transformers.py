@@ -151,6 +151,30 @@ def test_a_mask_is_two_numbers_for_each_request_where_it_can_be(make_mask, paddi
         assert torch.equal(mask[:, 0], real[:, None].expand(-1, 154, -1).tril().bool())
 
 
+def test_chunks_of_the_windows_size_are_no_window():
+    config, tokens = make_model("gemma2", "cpu").config, torch.zeros(1, 30, 1)
+    config.attention_chunk_size = config.sliding_window
+    mask = masking_utils.create_chunked_causal_mask(config, tokens, None, None)
+    assert mask[0, 0, 25].nonzero().flatten().tolist() == [24, 25]
+
+
+@pytest.mark.parametrize("family", ["bloom", "gpt_neox_japanese", "mpnet"])
+def test_a_model_with_its_own_attention_is_refused(family):
+    register_transformers()
+    config = transformers.AutoConfig.for_model(family, **SIZES)
+    model = transformers.AutoModel.from_config(config, attn_implementation="jitcache").eval()
+    tokens, mask = make_batch("left", "cpu")
+    with pytest.raises(UsageError, match=f"{family} has its own attention code"):
+        model(tokens, attention_mask=mask)
+
+
+@torch.no_grad()
+def test_a_pass_is_one_graph_that_reaches_the_operator():
+    model = torch.compile(make_model("qwen2", "cpu"), backend="eager", fullgraph=True)
+    with pytest.raises(UsageError, match="must be on a GPU"):
+        model(*make_batch("left", "cpu"))
+
+
 def test_what_it_cannot_do_is_refused():
     model, (tokens, _) = (
         make_model("llama", "cpu", attention_dropout=0.1),
@@ -158,8 +182,12 @@ def test_what_it_cannot_do_is_refused():
     )
     with pytest.raises(UsageError, match="must be on a GPU"):
         model(tokens)
-    with pytest.raises(UsageError, match=r"or bool \[requests, 1, queries, keys\]; it is torch.fl"):
-        model(tokens, torch.zeros(3, 1, 154, 154))
+    for dtype in (torch.float32, torch.int32):
+        with pytest.raises(UsageError, match=rf"\[requests, 1, queries, keys\]; it is {dtype}"):
+            model(tokens, torch.zeros(3, 1, 154, 154, dtype=dtype))
+    for name in ("indices", "block_indices", "sinks"):
+        with pytest.raises(UsageError, match=f"does not take transformers' {name}"):
+            model(tokens, **{name: tokens})
     with pytest.raises(UsageError, match="no dropout"):
         model.train()(tokens)
     with pytest.raises(UsageError, match="q's dtype must be float16"):

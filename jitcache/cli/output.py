@@ -28,7 +28,10 @@ def print_json(value: object) -> None:
 
 def finish(facts: object, text: str, as_json: bool, *, failed: bool = False) -> None:
     """Print a command's result in the form asked for, and exit with 1 if its job failed."""
-    typer.echo(json.dumps(facts, indent=2) if as_json else text)
+    if as_json:
+        print_json(facts)
+    else:
+        typer.echo(text)
     if failed:
         raise typer.Exit(FAILED)
 

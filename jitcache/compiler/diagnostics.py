@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from ..arch import arch_number
 from ..variant import Variant
 from .toolchain import Toolchain
 
@@ -55,7 +56,7 @@ def explain_failure(variant: Variant, toolchain: Toolchain, log: str, archs: Seq
 
 
 def _unknown_arch(arch: str, compiler: str, major: int, archs: Sequence[int]) -> str:
-    number = int(arch[3:].rstrip("af"))
+    number = arch_number(arch)
     if number in archs:
         advice = f"use sm_{number}{'a' if number >= 90 else ''}"
     else:

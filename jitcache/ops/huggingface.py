@@ -6,6 +6,7 @@ or `[2, requests, 1, 2]` under the config's sliding window. transformers passes 
 dimensions on as it is. Any other mask is bool `[requests, 1, queries, keys]`.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,13 +18,16 @@ from .prefill.mask import pack_mask
 
 NAME = "jitcache"
 
-_REFUSED = ("position_bias", "cu_seq_lens_q", "block_table")
+_REFUSED = ("position_bias", "cu_seq_lens_q", "block_table", "indices", "block_indices", "sinks")
+
+_own_attention: dict[type, bool] = {}
 
 
 def register_transformers() -> None:
     """Let transformers models take `attn_implementation="jitcache"`. See docs/transformers.md."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    torch.compiler.assume_constant_result(_has_own_attention)  # no decorator: it imports Dynamo
     AttentionInterface.register(NAME, _attend)
     AttentionMaskInterface.register(NAME, _make_mask)
 
@@ -31,6 +35,10 @@ def register_transformers() -> None:
 def _make_mask(**request: Any) -> Any:
     from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+    if _has_own_attention(type(request.get("config"))):
+        raise UsageError(
+            f"{request['config'].model_type} has its own attention code, which cannot be replaced"
+        )
     sliding = _is_plain_window(request)
     if sliding or request["mask_function"] is causal_mask_function:
         runs = _find_runs(request)
@@ -41,10 +49,27 @@ def _make_mask(**request: Any) -> Any:
     )
 
 
+def _has_own_attention(config: type) -> bool:
+    """Such a model asks for our masks, never calls `_attend`, and misreads them in silence."""
+    from transformers import PreTrainedModel
+
+    if config not in _own_attention:
+        model = next((it for it in _subclasses(PreTrainedModel) if it.config_class is config), None)
+        _own_attention[config] = model is not None and not model._can_set_attn_implementation()
+    return _own_attention[config]
+
+
+def _subclasses(base: Any) -> Iterator[Any]:
+    for child in base.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
 def _is_plain_window(request: dict[str, Any]) -> bool:
     """A pattern laid over the window forbids the skip. So does a static cache, for one query."""
-    window = getattr(request.get("config"), "sliding_window", None)
-    if window is None or request.get("local_size") != window or request.get("use_vmap"):
+    config, size = request.get("config"), request.get("local_size")
+    window, chunk = (getattr(config, it, None) for it in ("sliding_window", "attention_chunk_size"))
+    if size is None or size != window or size == chunk or request.get("use_vmap"):
         return False
     causal = "allow_is_bidirectional_skip" not in request
     return causal and (bool(request.get("allow_is_causal_skip")) or bool(request["q_length"] == 1))
@@ -59,8 +84,7 @@ def _find_runs(request: dict[str, Any]) -> torch.Tensor | None:
         begun = real.cumsum(1) > 0
         starts = (~begun).sum(1)
         unbroken = (real[:, :-1] | ~real[:, 1:] | ~begun[:, :-1]).all()
-        capturing = not torch.compiler.is_compiling() and _is_capturing(real)
-        if capturing or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or _is_capturing(real):
             torch._assert_async(unbroken, "a compiled pass needs masks with no padding in between")
         elif not unbroken:
             return None
@@ -103,7 +127,7 @@ def _attend(
         out = prefill_attention(
             q, kv, causal=causal, window=others.get("sliding_window"), **options
         )
-    elif mask.dtype == torch.int32:
+    elif mask.dtype == torch.int32 and mask.shape[:3] == (2, q.shape[0], 1):
         starts, lens = mask[:, :, 0, 0].contiguous().unbind()
         options["window"] = module.config.sliding_window if mask.shape[3] == 2 else None
         if q.shape[1] == 1 and q.shape[3] % 16 == 0 and q.shape[3] == value.shape[3]:
@@ -132,4 +156,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise UsageError("jitcache's attention has no backward pass: train with another one")
+        raise UsageError(
+            "jitcache's attention has no backward pass: "
+            "train with another one, and compile under torch.no_grad()"
+        )

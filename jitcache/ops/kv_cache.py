@@ -7,13 +7,12 @@ from typing import NamedTuple
 import torch
 
 from ..errors import UsageError
-from .rules import require_page_size
+from .rules import MOST_TOKENS, require_page_size
 from .tensors import Spec, require_aligned
 from .tiles import encode_rows
 
 _HALF = struct.Struct("<Q3q2i")
 _KV_CACHE = struct.Struct(f"<128s 128s Qqq ii {_HALF.size}s {_HALF.size}s Q8x")
-_MAX_TOKENS = 2**30
 
 
 class CacheLayout(NamedTuple):
@@ -40,7 +39,7 @@ class CacheLayout(NamedTuple):
     def capacity(self) -> int:
         """The slots that a request can have."""
         pages = self.table.shape[-1] if self.table else 1
-        return min(self.page_tokens * pages, _MAX_TOKENS) if self.k.shape[0] else 0
+        return min(self.page_tokens * pages, MOST_TOKENS) if self.k.shape[0] else 0
 
     def group_size(self, q: Spec) -> int:
         """Return the query heads for each KV head."""
@@ -75,7 +74,7 @@ class CacheLayout(NamedTuple):
 
 def _pack_half(spec: Spec, address: int) -> bytes:
     strides = (stride * spec.dtype.itemsize for stride in spec.strides[:3])
-    pages, tokens = (min(size, _MAX_TOKENS) for size in spec.shape[::2])
+    pages, tokens = (min(size, MOST_TOKENS) for size in spec.shape[::2])
     return _HALF.pack(require_aligned(spec.name, address), *strides, pages, tokens)
 
 

@@ -83,6 +83,8 @@ class CustomOp:
                 flat[name + _AS_TENSOR] = value
             elif value is not None and self._types[name].startswith(("Tensor[]", "Tensor(a!)[]")):
                 flat[name] = _as_tensors(value)
+            elif self._types[name] == "ScalarType?" and isinstance(value, str):
+                raise UsageError(f"in a traced call {name} must be a torch.dtype, not {value!r}")
             else:
                 flat[name] = value.text if isinstance(value, Rope) else value
         return [flat.get(name) for name in self._types]

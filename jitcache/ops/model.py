@@ -24,6 +24,8 @@ class Model:
 
 
 def decode_rows(model: Model) -> Iterator[Row]:
+    if model.head_dim % 16:  # prefill serves its single tokens too
+        return
     row = {
         "dtype": model.dtype,
         "kv_dtype": model.kv_dtype,
@@ -48,10 +50,11 @@ def prefill_rows(model: Model) -> Iterator[Row]:
 
 def gemm_rows(model: Model) -> Iterator[Row]:
     """The routed and gated projection up, and the plain one down."""
-    if model.expert_format:
-        dtype = "e4m3" if model.expert_format == "block_fp8" else model.dtype
+    inner = "e4m3" if model.expert_format == "block_fp8" else model.dtype
+    of_tokens = {None: [], "nvfp4": [inner, "bfloat16"]}  # NVFP4 tokens are multiplied as bfloat16
+    for dtype in of_tokens.get(model.expert_format, [inner]):
         row = {"dtype": dtype, "format": model.expert_format}
-        yield row | {"routed": True, "gated": True, "out_dtype": dtype}
+        yield row | {"routed": True, "gated": True, "out_dtype": inner}
         yield row | {"out_dtype": model.dtype}
 
 

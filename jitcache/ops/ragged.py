@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..errors import UsageError
+from .rules import MOST_TOKENS
 from .tensors import Spec
 
 LENGTHS = struct.Struct("@2Pi4x")
@@ -50,5 +51,5 @@ def find_tokens(x: Spec, bounds: Spec | None, counts: Spec | None, alignment: in
         if counts:
             counts.require_dense(torch.int32, requests)
     x.require_aligned_rows(alignment)
-    x.require(view.shape[1] <= 2**30, "have at most 2^30 tokens")
+    x.require(view.shape[1] <= MOST_TOKENS, f"have at most {MOST_TOKENS:,} tokens")
     return Tokens(view.select(0, 2, 1, 3), requests)

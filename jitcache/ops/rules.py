@@ -6,20 +6,22 @@ import operator
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from ..arch import arch_number
 from ..dtypes import find_dtype
 from ..errors import UsageError, did_you_mean
 
 OLDEST_ARCH = 80
+MOST_TOKENS = 2**30  # two lengths still add up in 32 bits; a kernel takes it for "no limit"
 
 E4M3 = "float8_e4m3fn"
 WIDE, NARROW = ("float16", "bfloat16"), ("int8", E4M3)
 
 
 def runs_on(arch: str) -> bool:
-    return int(arch[3:].rstrip("af")) >= OLDEST_ARCH
+    return arch_number(arch) >= OLDEST_ARCH
 
 
-def integer(name: str, value: Any, least: int = 1, most: int = 2**30) -> int:
+def integer(name: str, value: Any, least: int = 1, most: int = MOST_TOKENS) -> int:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not whole or not least <= operator.index(value) <= most:
         raise UsageError(f"{name} must be an integer from {least} to {most:,}, not {value!r}")

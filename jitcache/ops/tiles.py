@@ -27,7 +27,7 @@ def _layout(spec: Spec, rows: int, slab_bytes: int | None, l2_promotion: int) ->
     """A model's layers share this, which matters where a cache's shape changes with each token."""
     row_bytes = spec.shape[-1] * spec.dtype.itemsize
     slab_bytes = slab_bytes or (128 if row_bytes > 64 else 64 if row_bytes > 32 else 32)
-    return TensorMap(
+    layout = TensorMap(
         _ANY_ADDRESS,
         (1, 1, rows, slab_bytes // spec.dtype.itemsize),
         dtype=spec.dtype,
@@ -35,3 +35,5 @@ def _layout(spec: Spec, rows: int, slab_bytes: int | None, l2_promotion: int) ->
         strides=(0, 0, *spec.strides)[-4:],
         l2_promotion=l2_promotion,
     )
+    layout.device = spec.device
+    return layout

@@ -46,6 +46,21 @@ INLINE int warp_id() { return uniform(threadIdx.x / warp_size); }
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Over the lanes whose numbers differ only in the bits from `First` to below `Stop`.
+template <int First, int Stop, class T>
+INLINE T max_of_lanes(T x) {
+#pragma unroll
+  for (int bit = First; bit < Stop; bit *= 2) x = max(x, __shfl_xor_sync(whole_warp, x, bit));
+  return x;
+}
+
+template <int First, int Stop, class T>
+INLINE T sum_of_lanes(T x) {
+#pragma unroll
+  for (int bit = First; bit < Stop; bit *= 2) x += __shfl_xor_sync(whole_warp, x, bit);
+  return x;
+}
+
 INLINE int warp_inclusive_sum(int value) {
 #pragma unroll
   for (int distance = 1; distance < warp_size; distance *= 2) {

@@ -13,7 +13,7 @@ struct KvCache {
   i64 table_stride;    // from one request's entries to the next's
   i64 v_table_offset;  // from its K entries to its V entries
   int page_shift;      // log2 of the tokens in a page
-  int box_tokens;      // tokens in one copy; a power of two, at most a page
+  int box_tokens;      // tokens in one copy: a tile, or a part of it that divides a page
 
   struct Half {
     u8* address;

@@ -25,10 +25,7 @@ class Octet {
 
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-#pragma unroll
-      for (int lanes = 4; lanes < warp_size; lanes *= 2)
-        largest[r] = fmaxf(largest[r], __shfl_xor_sync(whole_warp, largest[r], lanes));
-      const float factor = softmax[r].raise(largest[r]);
+      const float factor = softmax[r].raise(max_of_lanes<4, warp_size>(largest[r]));
 #pragma unroll
       for (auto& fragment : output) fragment[r] *= factor, fragment[2 + r] *= factor;
     }
@@ -50,9 +47,7 @@ class Octet {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       Partial<C>& partial = partials[fragment_column() + r];
-#pragma unroll
-      for (int lanes = 4; lanes < warp_size; lanes *= 2)
-        softmax[r].sum += __shfl_xor_sync(whole_warp, softmax[r].sum, lanes);
+      softmax[r].sum = sum_of_lanes<4, warp_size>(softmax[r].sum);
       if (fragment_row() == 0) partial.softmax = softmax[r];
 #pragma unroll
       for (int f = 0; f < C::fragments; ++f) {

@@ -117,9 +117,7 @@ struct Queries {
 #pragma unroll
     for (const uint2 q : fragments)
       largest = __vmaxu2(largest, __vmaxu2(q.x & exponents, q.y & exponents));
-    largest = max(largest >> 16, largest & 0xffff);
-    largest = max(largest, __shfl_xor_sync(whole_warp, largest, 1));
-    largest = max(largest, __shfl_xor_sync(whole_warp, largest, 2));
+    largest = max_of_lanes<1, 4>(max(largest >> 16, largest & 0xffff));
     const int shift = max(int(largest >> 7) - 127 - 14, -126);
     const auto power_of_two = [](int n) { return __int_as_float((127 + n) << 23); };
 

@@ -21,7 +21,7 @@ struct CyclicWindow {
   }
 };
 
-// Each beam counts as a request. A feature's fields are zero where it is not used.
+// Each beam counts as a request. A feature's pointers are null where it is not used.
 struct Params {
   u16* q;
   void* out;

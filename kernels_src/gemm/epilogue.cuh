@@ -52,9 +52,7 @@ class Epilogue {
     constexpr int first_lanes = C::tokens_on_n ? 4 : 1, stop_lanes = C::tokens_on_n ? warp_size : 4;
 #pragma unroll
     for (int t = 0; t < C::own_tokens; ++t)
-#pragma unroll
-      for (int lanes = first_lanes; lanes < stop_lanes; lanes *= 2)
-        largest[t] = fmaxf(largest[t], __shfl_xor_sync(whole_warp, largest[t], lanes));
+      largest[t] = max_of_lanes<first_lanes, stop_lanes>(largest[t]);
     if constexpr (C::tokens_on_n) join_warps(largest);
 
     float* scales = params.out_scales + first_feature / scale_block * params.out_scales_stride;

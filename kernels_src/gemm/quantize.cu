@@ -43,13 +43,8 @@ quantize_fp8(const __grid_constant__ QuantizeParams params) {
     x[i] = unpack_eight<T>(reinterpret_cast<const uint4*>(from)[channel / 8]);
     largest = fmaxf(largest, x[i].largest_magnitude());
   });
-  if constexpr (BlockRows == 1) {
-#pragma unroll
-    for (int lanes = 1; lanes < 16; lanes *= 2)
-      largest = fmaxf(largest, __shfl_xor_sync(whole_warp, largest, lanes));
-  } else {
-    largest = block_largest_magnitude<quantize_threads>(largest);
-  }
+  if constexpr (BlockRows == 1) largest = max_of_lanes<1, 16>(largest);
+  else largest = block_largest_magnitude<quantize_threads>(largest);
 
   const float scale = scale_for<e4m3>(largest);
   for_each_row([&](int i, int row) {

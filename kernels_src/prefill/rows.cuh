@@ -39,8 +39,7 @@ class Rows {
     if (rescale.needed)
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        tops[r] = fmaxf(tops[r], __shfl_xor_sync(whole_warp, tops[r], 1));
-        tops[r] = fmaxf(tops[r], __shfl_xor_sync(whole_warp, tops[r], 2));
+        tops[r] = max_of_lanes<1, 4>(tops[r]);
         rescale.factors[r] = softmax[r].raise(grows(r) ? tops[r] : lowest_float);
       }
 #pragma unroll
@@ -55,8 +54,7 @@ class Rows {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       Softmax total = softmax[r];
-      total.sum += __shfl_xor_sync(whole_warp, total.sum, 1);
-      total.sum += __shfl_xor_sync(whole_warp, total.sum, 2);
+      total.sum = sum_of_lanes<1, 4>(total.sum);
       const int query = work.first_query + own_row() + 8 * r, token = work.q.start + query;
       const bool exists = query < work.q.extent, padding = query >= work.q.length;
       if (padding) total = Softmax::empty();

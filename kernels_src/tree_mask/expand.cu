@@ -69,9 +69,7 @@ INLINE i64 steps_before(const Params& params, int request) {
   __shared__ i64 of_warp[threads / warp_size];
   i64 steps = 0;
   for (int r = threadIdx.x; r < request; r += threads) steps += Request(params, r).steps();
-#pragma unroll
-  for (int lanes = 1; lanes < warp_size; lanes *= 2)
-    steps += __shfl_xor_sync(whole_warp, steps, lanes);
+  steps = sum_of_lanes<1, warp_size>(steps);
   if (lane_id() == 0) of_warp[threadIdx.x / warp_size] = steps;
   __syncthreads();
   steps = 0;

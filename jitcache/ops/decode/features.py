@@ -8,11 +8,9 @@ import torch
 from ...errors import UsageError
 from ..kv_cache import CacheLayout
 from ..rope import Rope
-from ..rules import integer, positive
+from ..rules import MOST_TOKENS, integer, positive
 from ..tensors import Spec
 from .config import MOST_DRAFTS
-
-UNBOUNDED = 2**30
 
 
 class Features(TypedDict, total=False):
@@ -115,7 +113,7 @@ def count_drafts(options: Options, extras: Extras, requests: int) -> int | None:
 
 class Beams(NamedTuple):
     width: int = 1
-    length: int = UNBOUNDED  # that the indirection covers
+    length: int = MOST_TOKENS  # that the indirection covers
     stride: int = 0
 
 
@@ -132,7 +130,7 @@ def find_beams(indirection: Spec | None, requests: int) -> Beams:
 
 
 class CyclicWindow(NamedTuple):
-    size: int = UNBOUNDED
+    size: int = MOST_TOKENS
     sink_tokens: int = 0
     bubble: int = 0
 

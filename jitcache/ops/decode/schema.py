@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from ...errors import UsageError
+
 OPTIONAL = {
     "Tensor": "page_table kv_starts sinks q_lens mask position_offsets indirection",
     "str": "layout rope",
@@ -21,8 +23,14 @@ def attention_results(q: torch.Tensor, **call: Any) -> list[torch.Tensor]:
 
 def step_results(qkv: torch.Tensor, **call: Any) -> list[torch.Tensor]:
     k = call["kv_cache"][0]
+    if qkv.dim() != 2 or k.dim() < 4:
+        raise UsageError(
+            f"qkv needs 2 dimensions and kv_cache 4 or 5, not {qkv.dim()} and {k.dim()}"
+        )
     kv_heads, head_dim = k.shape[-2 if call["layout"] == "NHD" else -3], k.shape[-1]
     shape = (qkv.shape[0], qkv.shape[-1] // head_dim - 2 * kv_heads, head_dim)
+    if shape[1] < 1:
+        raise UsageError(f"qkv has no room for Q beside {kv_heads} KV heads: is layout right?")
     return with_stats(qkv.new_empty(shape, dtype=call["out_dtype"]), call["stats"])
 
 

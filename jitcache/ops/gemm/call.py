@@ -69,6 +69,7 @@ def grouped_gemm(
         orientation: The side of the tensor cores that has the tokens; by default the faster one.
         pdl: Let the kernel set itself up while the one before it finishes.
     """
+    kind, global_scales = _format_of(x, w)
     if is_traced(_split(x)[0]):
         return _OP(
             out, x=x, w=w, offsets=offsets, counts=counts, token_tile=token_tile,
@@ -79,7 +80,6 @@ def grouped_gemm(
         raise UsageError("pass either offsets or counts")
     sizes = counts if offsets is None else offsets
     on_gpu = isinstance(sizes, torch.Tensor) and sizes.get_device() >= 0
-    kind, global_scales = _format_of(x, w)
     (x, x_scales), (w, w_scales), (out, out_scales) = map(_split, (x, w, out))
 
     scale_tensors = (x_scales, w_scales, out_scales)

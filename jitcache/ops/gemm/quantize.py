@@ -2,11 +2,10 @@
 
 import math
 import struct
-from typing import Any
 
 import torch
 
-from ...kernel import Kernel
+from ...runtime.function import Function
 from ..library import CustomOp, is_traced
 from ..rules import positive
 from ..tensors import Spec, current_stream, describe, require_aligned, require_one_gpu, specialize
@@ -22,7 +21,6 @@ from .formats import (
 )
 
 _PARAMS = struct.Struct("@3P 24s 7q 3i4x")  # kernels_src/gemm/quantize.cu
-_THREADS = 256
 
 
 def quantize_fp8(x: torch.Tensor, *, out: BlockFp8 | None = None) -> BlockFp8:
@@ -45,7 +43,8 @@ def quantize_fp8(x: torch.Tensor, *, out: BlockFp8 | None = None) -> BlockFp8:
 
     config = choose_quantizer(x.dtype) | {"block_rows": BLOCK if experts else 1}
     grid = (experts[0] * blocks(rows) if experts else -(-rows // 16), blocks(k))
-    _launch(QUANTIZE_FP8, config, grid, x, values, scales if experts else scales.T)
+    function = specialize(QUANTIZE_FP8, spec.device, config)
+    _launch(function, grid, x, values, scales if experts else scales.T)
     return BlockFp8(values, scales)
 
 
@@ -79,8 +78,9 @@ def quantize_nvfp4(
         global_scale = _global_scale_of(x)
     elif not isinstance(global_scale, torch.Tensor):
         positive("global_scale", global_scale)
-    grid = -(-x.numel() // (16 * _THREADS))
-    _launch(QUANTIZE_NVFP4, choose_quantizer(x.dtype), grid, x, values, scales, global_scale)
+    function = specialize(QUANTIZE_NVFP4, spec.device, choose_quantizer(x.dtype))
+    grid = -(-x.numel() // (16 * function.cubin.constants["block"]))
+    _launch(function, grid, x, values, scales, global_scale)
     return Nvfp4(values, scales, global_scale)
 
 
@@ -123,8 +123,7 @@ def _check_results(x: Spec, values: Spec, scales: Spec) -> None:
 
 
 def _launch(
-    kernel: Kernel,
-    config: dict[str, Any],
+    function: Function,
     grid: int | tuple[int, int],
     wide: torch.Tensor,
     values: torch.Tensor,
@@ -146,8 +145,7 @@ def _launch(
         pack_expert_scale("global_scale", global_scale, device, shape[0]),
         *(*strides[0][:2], *strides[1][:2], *strides[2], *shape),
     )
-    stream = current_stream(device)
-    specialize(kernel, device, config)(params, grid=grid, stream=stream, device=device)
+    function(params, grid=grid, stream=current_stream(device), device=device)
 
 
 _FP8 = CustomOp(quantize_fp8, "Tensor x", {}, _fp8_results)

@@ -87,7 +87,7 @@ def choose_config(problem: Mapping[str, Any]) -> PrefillConfig:
 
     features = [cpp for name, cpp in _SWITCHES.items() if switch(name, problem.get(name))]
     widths = [128, 64] if "CustomMask" in features or v_dtype in NARROW else [128, 96, 80, 64]
-    two_sums = not wide and v_dtype == E4M3 and value_dim > 96  # they leave few registers
+    two_sums = not wide and v_dtype == E4M3 and 96 < value_dim <= 128  # they leave few registers
     if two_sums and {"SoftCap", "Alibi", "CustomMask"} & set(features):
         widths = [64]
     if block_size := problem.get("block_size"):

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypedDict
 import torch
 
 from ...errors import UsageError
-from ..rules import integer, positive
+from ..rules import MOST_TOKENS, integer, positive
 from ..tensors import Spec
 from .config import require_block_size
 from .mask import PackedMask
@@ -72,7 +72,7 @@ class Options:
             raise UsageError("window and chunk need causal=True")
         if self.chunk is not None and integer("chunk", self.chunk).bit_count() != 1:
             raise UsageError(f"chunk must be a power of two, not {self.chunk}")
-        window = 2**30 if self.window is None else integer("window", self.window)
+        window = MOST_TOKENS if self.window is None else integer("window", self.window)
         return causal, window, -(self.chunk or 0)
 
     def cap(self) -> float:

@@ -8,6 +8,7 @@ import torch
 from ...errors import UsageError
 from ..library import CustomOp, is_traced
 from ..ragged import LENGTHS
+from ..rules import MOST_TOKENS
 from ..tensors import Spec, current_stream, describe, require_one_gpu, specialize
 from .config import PACK_MASK
 
@@ -88,7 +89,7 @@ def _lengths(requests: int, **given: torch.Tensor | None) -> tuple[bytes, Spec |
     if spec := bounds or counts:
         spec.require_dense(torch.int32, requests + bool(bounds))
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in given.values())
-    return LENGTHS.pack(*addresses, 2**30), spec
+    return LENGTHS.pack(*addresses, MOST_TOKENS), spec
 
 
 _OP = CustomOp(
