@@ -26,7 +26,7 @@ struct Turn {
 
 // Two blocks of 56 registers fit on an SM beside one of `attention`, which can then start early.
 template <class Activation, class Cached>
-__global__ void __maxnreg__(has_tma ? 56 : 64)
+__global__ void __maxnreg__(has_tma ? 56 : 80)
 append(const __grid_constant__ KvCache cache, const __grid_constant__ RotaryParams params,
        const __grid_constant__ PackedQkv qkv) {
   __shared__ Rope::Frequency frequencies[Rope::most_pairs];
