@@ -5,12 +5,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from random import Random
 from statistics import median
 from typing import Any
 
 Call = Callable[[], object]
 
 ROTATED_BYTES = 200e6  # four times the L2 cache
+GPU_ROUNDS = 31
 
 
 def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -39,8 +41,11 @@ def require_agreement(ours: Any, theirs: Any, tolerance: float) -> None:
         sys.exit("the two kernels disagree")
 
 
-def gpu_microseconds(contenders: Mapping[str, Sequence[Call]], rounds: int = 7) -> dict[str, float]:
-    """Replay each contender's calls from a CUDA graph, in turns. Return the median for one call."""
+def gpu_microseconds(contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+    """Replay each contender's calls from a CUDA graph, in turns. Return the median for one call.
+
+    At the power limit a kernel inherits its clock from the one before, so the turns are shuffled.
+    """
     import torch
 
     graphs = {name: torch.cuda.CUDAGraph() for name in contenders}
@@ -53,8 +58,8 @@ def gpu_microseconds(contenders: Mapping[str, Sequence[Call]], rounds: int = 7) 
             for call in calls:
                 call()
             graphs[name].capture_end()
-        for _ in range(rounds):
-            for name, graph in graphs.items():
+        for seed in range(GPU_ROUNDS):
+            for name, graph in Random(seed).sample(list(graphs.items()), len(graphs)):
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
                 graph.replay()  # keeps the GPU busy while the timed replay is enqueued
                 start.record()

@@ -33,6 +33,7 @@ ROWS = {
     ],
     "grouped_gemm": [
         {"dtype": "float16", "out_dtype": "float32", **FUSED},
+        {"dtype": "bfloat16", "out_dtype": "e4m3", "orientation": "tokens_on_m", **FUSED},
         {"dtype": "e4m3", "format": "block_fp8", "out_dtype": "e4m3", **FUSED},
         {"dtype": "bfloat16", "format": "nvfp4"},
     ],

@@ -13,7 +13,7 @@ class Outbox {
 
   // Where the registers have room, the boxes leave behind the next tile's first products.
   static constexpr bool holds =
-      !C::tokens_on_n && sizeof(typename C::Input) == 2 && sizeof(Output) <= 2;
+      !C::tokens_on_n && sizeof(typename C::Input) == 2 && sizeof(Output) == 2;
 
  public:
   INLINE Outbox(const Params& params, OutTile<C> (&tiles)[2]) : params(params), tiles(tiles) {}
