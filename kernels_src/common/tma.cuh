@@ -66,11 +66,15 @@ INLINE u64 evict_first() {
   return policy;
 }
 
-// Starts a copy of 16 bytes, or of zeros if `source` is null.
-INLINE void copy_async(u32 destination, const void* source) {
+// Starts a copy of 16 bytes, or of zeros if the source does not exist.
+INLINE void copy_async(u32 destination, const void* source, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(source ? 16 : 0)
+               "r"(exists ? 16 : 0)
                : "memory");
+}
+
+INLINE void copy_async(u32 destination, const void* source) {
+  copy_async(destination, source, source != nullptr);
 }
 
 INLINE void copy_float_async(float& destination, const float* source) {

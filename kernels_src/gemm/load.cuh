@@ -9,6 +9,12 @@ template <class C>
 class Producer {
   using XTile = typename C::XTile;
   static constexpr int rows_at_once = group_threads / 8;  // 8 threads copy 128 bytes
+  static constexpr int own_rows = C::tokens / rows_at_once;
+
+  struct Sources {
+    const u8* next[own_rows];
+    u32 exist = 0;  // a bit for each
+  };
 
  public:
   INLINE Producer(const Params& params, Shared<C>& shared) : params(params), shared(shared) {}
@@ -44,10 +50,13 @@ class Producer {
   }
 
   INLINE void load(const Work& work) {
-    int sources[C::tokens / rows_at_once];
+    Sources sources;
 #pragma unroll
-    for (int i = 0; i < C::routed * C::tokens / rows_at_once; ++i)
-      sources[i] = source_of(work, i * rows_at_once + thread() / 8);
+    for (int i = 0; i < C::routed * own_rows; ++i) {
+      const int row = source_of(work, i * rows_at_once + thread() / 8);
+      sources.next[i] = params.x + row * params.x_stride + thread() % 8 * 16;
+      sources.exist |= (row >= 0) << i;
+    }
     const int scaled = C::block_scales ? source_of(work, thread()) : -1;
 
 #pragma unroll 1
@@ -86,17 +95,19 @@ class Producer {
     }
   }
 
-  INLINE void gather(const int (&sources)[C::tokens / rows_at_once], int step) const {
+  INLINE void gather(Sources& sources, int step) const {
 #pragma unroll
     for (int slab = 0; slab < XTile::slabs; ++slab) {
-      const int in_tile = slab * 128 + thread() % 8 * 16, byte = step * XTile::row_bytes + in_tile;
-      const bool in_row = byte < params.k * sizeof(typename C::Input);
+      const int in_tile = slab * 128 + thread() % 8 * 16;
+      const bool in_row = step * XTile::row_bytes + in_tile < params.k * sizeof(typename C::Input);
+      const u32 first = shared.x[at.stage].address(thread() / 8, in_tile);  // all swizzle alike
+      const u32 exist = in_row ? sources.exist : 0;
 #pragma unroll
-      for (int i = 0; i < C::tokens / rows_at_once; ++i)
-        copy_async(shared.x[at.stage].address(i * rows_at_once + thread() / 8, in_tile),
-                   in_row && sources[i] >= 0 ? params.x + sources[i] * params.x_stride + byte
-                                             : nullptr);
+      for (int i = 0; i < own_rows; ++i)
+        copy_async(first + i * rows_at_once * 128, sources.next[i] + slab * 128, exist >> i & 1);
     }
+#pragma unroll
+    for (const u8*& next : sources.next) next += XTile::row_bytes;
   }
 
   INLINE void copy_scales(const Work& work, int source, int step) const {
