@@ -89,10 +89,10 @@ struct Pipeline {
   };
 
   // One thread calls this, and then the block synchronises.
-  INLINE void init(int producers, int consumer_warps) {
+  INLINE void init(int producers, int releases) {
     for (int stage = 0; stage < Stages; ++stage) {
       full[stage].init(producers);
-      empty[stage].init(consumer_warps);
+      empty[stage].init(releases);
     }
     publish_shared_writes();
   }
@@ -105,9 +105,11 @@ struct Pipeline {
 
   INLINE void wait(Cursor at) { full[at.stage].wait(at.lap); }
 
-  INLINE void release(Cursor at) {
+  // One lane speaks for its warp. racecheck cannot follow that to a refill by cp.async, and
+  // reports a hazard unless each lane releases.
+  INLINE void release(Cursor at, bool each_lane = false) {
     __syncwarp();
-    if (lane_id() == 0) empty[at.stage].arrive();
+    if (each_lane || lane_id() == 0) empty[at.stage].arrive();
   }
 
   // For buffers that every block of a cluster helps to fill.

@@ -27,7 +27,7 @@ INLINE void consume(const typename C::Arguments& params, Column<C> column, Sched
         const auto& [k, v] = shared.stages[cursor.stage];
         shared.pipeline.wait(cursor);
         attention.attend(k, v, first_slot, run.from(tile + first_slot));
-        shared.pipeline.release(cursor);
+        shared.pipeline.release(cursor, !C::tma);
       }
     });
     attention.store(&shared.partials[member][first_row]);
@@ -56,8 +56,8 @@ attention(const __grid_constant__ KvCache cache,
   const int warp = warp_id();
   const Column<C> column(params);
 
-  if (threadIdx.x == 0)
-    shared.pipeline.init(C::tma ? 1 : C::producer_warps * warp_size, C::consumer_warps);
+  constexpr int lanes = C::tma ? 1 : warp_size;  // of a warp, that arrive at the ring's barriers
+  if (threadIdx.x == 0) shared.pipeline.init(C::producer_warps * lanes, C::consumer_warps * lanes);
   if constexpr (C::tma)
     if (threadIdx.x == C::consumer_threads) cache.k_map.prefetch(), cache.v_map.prefetch();
   __syncthreads();
