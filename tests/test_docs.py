@@ -36,7 +36,7 @@ def pages_with(language, start=""):
 
 
 @pytest.fixture
-def project(tmp_path, write, scale_cu, command, new_registry):
+def project(tmp_path, write, scale_cu, command):
     """The files that the manual takes the reader to have."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(ROOT / "examples/llama.json", tmp_path / "config.json")

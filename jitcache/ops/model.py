@@ -50,9 +50,11 @@ def prefill_rows(model: Model) -> Iterator[Row]:
 
 def gemm_rows(model: Model) -> Iterator[Row]:
     """The routed and gated projection up, and the plain one down."""
+    if not model.expert_format:
+        return
     inner = "e4m3" if model.expert_format == "block_fp8" else model.dtype
-    of_tokens = {None: [], "nvfp4": [inner, "bfloat16"]}  # NVFP4 tokens are multiplied as bfloat16
-    for dtype in of_tokens.get(model.expert_format, [inner]):
+    quantised = "bfloat16" if model.expert_format == "nvfp4" else inner  # as it is multiplied
+    for dtype in dict.fromkeys((inner, quantised)):
         row = {"dtype": dtype, "format": model.expert_format}
         yield row | {"routed": True, "gated": True, "out_dtype": inner}
         yield row | {"out_dtype": model.dtype}

@@ -11,7 +11,7 @@ from ..dtypes import find_dtype
 from ..errors import UsageError, did_you_mean
 
 OLDEST_ARCH = 80
-MOST_TOKENS = 2**30  # two lengths still add up in 32 bits; a kernel takes it for "no limit"
+MOST_TOKENS = 2**30  # a kernel takes it for "no limit"
 
 E4M3 = "float8_e4m3fn"
 WIDE, NARROW = ("float16", "bfloat16"), ("int8", E4M3)
