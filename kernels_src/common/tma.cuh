@@ -73,10 +73,6 @@ INLINE void copy_async(u32 destination, const void* source, bool exists) {
                : "memory");
 }
 
-INLINE void copy_async(u32 destination, const void* source) {
-  copy_async(destination, source, source != nullptr);
-}
-
 INLINE void copy_float_async(float& destination, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&destination)),
                "l"(source), "r"(source ? 4 : 0)

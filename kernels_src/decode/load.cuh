@@ -68,9 +68,9 @@ class Producer {
         const u32 piece = first + lane_id(), token = piece / pieces, byte = piece % pieces * 16;
         const auto copy = [&](const u8* mine, const Tile& into) {
           const auto* row = reinterpret_cast<const u8*>(__shfl_sync(whole_warp, u64(mine), token));
+          const u8* source = row && byte < C::token_bytes ? row + byte : nullptr;
           if (token < warp_tokens)
-            copy_async(into.address(first_row + token, byte),
-                       row && byte < C::token_bytes ? row + byte : nullptr);
+            copy_async(into.address(first_row + token, byte), source, source != nullptr);
         };
         copy(k, shared.stages[cursor.stage].k);
         copy(v, shared.stages[cursor.stage].v);

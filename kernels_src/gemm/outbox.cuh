@@ -62,8 +62,8 @@ class Outbox {
   }
 
   static INLINE void fill(OutTile<C>& tile, const Pair<Output>* own) {
-    u32 row = fragment_row();
-    if constexpr (sizeof(Output) == 1) asm volatile("" : "+r"(row));  // hoisted addresses spill
+    u32 token = fragment_row();
+    if constexpr (sizeof(Output) == 1) asm volatile("" : "+r"(token));  // hoisted addresses spill
 #pragma unroll
     for (int i = 0; i < columns / 4; i += sizeof(Output) == 2 ? 4 : 1)
       if constexpr (sizeof(Output) == 2) {
@@ -71,7 +71,7 @@ class Outbox {
         store_fragment(address, {own[i], own[i + 1], own[i + 2], own[i + 3]});
       } else {
         const u32 byte = (column_of(2 * i) + fragment_column()) * sizeof(Output);
-        tile.template at<Pair<Output>>(row + 8 * row_half_of(2 * i), byte) = own[i];
+        tile.template at<Pair<Output>>(token + 8 * row_half_of(2 * i), byte) = own[i];
       }
   }
 

@@ -56,24 +56,6 @@ quantize_fp8(const __grid_constant__ QuantizeParams params) {
   });
 }
 
-// A thread has one of NVFP4's blocks of 16 channels.
-struct Nvfp4Block {
-  uint4* wide;
-  uint2* codes;
-  u8* scale;
-  int expert;
-
-  INLINE explicit Nvfp4Block(const QuantizeParams& params) {
-    const i64 index = i64(blockIdx.x) * quantize_threads + threadIdx.x;
-    const i64 line = index / (params.k / 16);
-    const int block = index % (params.k / 16), row = line % params.rows;
-    expert = line / params.rows;
-    wide = reinterpret_cast<uint4*>(params.wide + params.wide_strides.of(expert, row)) + 2 * block;
-    codes = reinterpret_cast<uint2*>(params.values + params.value_strides.of(expert, row)) + block;
-    scale = params.scales + params.scale_strides.of(expert, row) + block;
-  }
-};
-
 // The nearest of 0, 0.5, 1, 1.5, 2, 3, 4 and 6; a tie goes to the even code.
 INLINE u32 nvfp4_codes(Eight x) {
   u32 codes = 0;
@@ -87,18 +69,26 @@ INLINE u32 nvfp4_codes(Eight x) {
   return codes;
 }
 
+// A thread has one of NVFP4's blocks of 16 channels.
 template <class T>
 __global__ void __launch_bounds__(quantize_threads)
 quantize_nvfp4(const __grid_constant__ QuantizeParams params) {
-  const Nvfp4Block block(params);
-  if (block.expert >= params.experts) return;
-  const Eight early = unpack_eight<T>(block.wide[0]), late = unpack_eight<T>(block.wide[1]);
-  const float global = params.global.of(block.expert);
+  const i64 index = i64(blockIdx.x) * quantize_threads + threadIdx.x;
+  const i64 line = index / (params.k / 16);
+  const int block = index % (params.k / 16), row = line % params.rows, expert = line / params.rows;
+  if (expert >= params.experts) return;
+
+  const auto* wide = reinterpret_cast<uint4*>(params.wide + params.wide_strides.of(expert, row));
+  const Eight early = unpack_eight<T>(wide[2 * block]), late = unpack_eight<T>(wide[2 * block + 1]);
+  const float global = params.global.of(expert);
   const float largest = fmaxf(early.largest_magnitude(), late.largest_magnitude());
-  const u8 scale = *block.scale = bits_of<e4m3>(largest / 6 * global);
+  const u8 scale = bits_of<e4m3>(largest / 6 * global);
+  params.scales[params.scale_strides.of(expert, row) + block] = scale;
+
   const float step = unpack<f16>(widen<e4m3, false>(scale).x).x / global;
   const uint2 codes{nvfp4_codes(early.over(step)), nvfp4_codes(late.over(step))};
-  *block.codes = scale ? codes : uint2{};
+  auto* values = reinterpret_cast<uint2*>(params.values + params.value_strides.of(expert, row));
+  values[block] = scale ? codes : uint2{};
 }
 
 }  // namespace jc::gemm
