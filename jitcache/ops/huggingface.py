@@ -13,6 +13,7 @@ import torch
 
 from ..errors import UsageError
 from .decode.call import decode_attention
+from .decode.config import HEAD_DIMS
 from .prefill.call import prefill_attention
 from .prefill.mask import pack_mask
 
@@ -78,8 +79,9 @@ def _is_plain_window(request: dict[str, Any]) -> bool:
 def _find_runs(request: dict[str, Any]) -> torch.Tensor | None:
     """Return the starts and lengths; None if some token follows padding that follows a token."""
     first, keys, real = request["kv_offset"], request["kv_length"], request["attention_mask"]
-    starts = torch.zeros(request["batch_size"], dtype=torch.int32, device=request["device"])
-    if real is not None:
+    if real is None:
+        starts = torch.zeros(request["batch_size"], dtype=torch.int32, device=request["device"])
+    else:
         real = real[:, first : first + keys]
         begun = real.cumsum(1) > 0
         starts = (~begun).sum(1)
@@ -130,7 +132,7 @@ def _attend(
     elif mask.dtype == torch.int32 and mask.shape[:3] == (2, q.shape[0], 1):
         starts, lens = mask[:, :, 0, 0].contiguous().unbind()
         options["window"] = module.config.sliding_window if mask.shape[3] == 2 else None
-        if q.shape[1] == 1 and q.shape[3] % 16 == 0 and q.shape[3] == value.shape[3]:
+        if q.shape[1] == 1 and q.shape[3] in HEAD_DIMS and q.shape[3] == value.shape[3]:
             out = decode_attention(q[:, 0], kv, lens, kv_starts=starts, **options)[:, None]
         else:
             out = prefill_attention(q, kv, kv_lens=lens, kv_starts=starts, **options)

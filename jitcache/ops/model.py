@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from .decode.config import HEAD_DIMS
+
 Row = dict[str, Any]
 
 
@@ -24,7 +26,7 @@ class Model:
 
 
 def decode_rows(model: Model) -> Iterator[Row]:
-    if model.head_dim % 16:  # prefill serves its single tokens too
+    if model.head_dim not in HEAD_DIMS:  # prefill serves its single tokens too
         return
     row = {
         "dtype": model.dtype,

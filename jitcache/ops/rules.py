@@ -51,6 +51,11 @@ def dtype_among(name: str, value: object, *choices: str) -> str:
     return found.name
 
 
+def default_out_dtype(dtype: object) -> str:
+    """The input's, or bfloat16 for a quantised one."""
+    return "float16" if find_dtype(dtype) == find_dtype("float16") else "bfloat16"
+
+
 def require_page_size(size: object, name: str = "the page size") -> None:
     if not isinstance(size, int) or size < 8 or size.bit_count() != 1:
         raise UsageError(f"{name} must be a power of two from 8, not {size!r}")

@@ -90,12 +90,13 @@ def decode_attention(
     table = _NO_TABLE if page_table is None else page_table
     out_scale, stats, pointers, starts_address = 1.0, None, b"", 0
     if features:
+        given_stats = features.get("stats")
         out_scale, extras, options = _take_tensors(features)
         tensors = (q, k, v, seq_lens, table, _NO_OUT if out is None else out, *extras)
         plan = _plans.get((layout, *options), tensors)
         *addresses, stats_address, bias_address, starts_address = [it.data_ptr() for it in extras]
         if features.get("stats"):
-            stats = plan.allocate_stats() if extras[-3] is _NO_EXTRAS["stats"] else extras[-3]
+            stats = given_stats if isinstance(given_stats, torch.Tensor) else plan.allocate_stats()
             stats_address = require_aligned("stats", stats.data_ptr(), 8)
         pointers = _POINTERS.pack(*addresses, stats_address)
     elif out is None:

@@ -31,6 +31,7 @@ APPEND = Kernel(
     constants={"block": "jc::decode::append_threads", "channels": "jc::decode::append_channels"},
 )
 
+HEAD_DIMS = range(32, 257, 16)
 MOST_DRAFTS = 64
 MOST_BEAMS = 4
 
@@ -91,7 +92,7 @@ def choose_config(problem: Mapping[str, Any]) -> DecodeConfig:
     kv_dtype = same_or("kv_dtype", "the cache's dtype", *NARROW)
     out_dtype = same_or("out_dtype", "the output's dtype", E4M3)
     head_dim: Any = problem.get("head_dim")
-    if head_dim not in range(32, 257, 16):
+    if head_dim not in HEAD_DIMS:
         raise UsageError(f"head_dim must be a multiple of 16 from 32 to 256, not {head_dim!r}")
 
     features = _features(problem)

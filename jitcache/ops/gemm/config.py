@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import UsageError
 from ...kernel import Kernel
-from ..rules import E4M3, WIDE, dtype_among, require_known, switch
+from ..rules import E4M3, WIDE, default_out_dtype, dtype_among, require_known, switch
 from ..sources import KERNELS_SRC
 
 _CONFIG = "jc::gemm::Config<{dtype}, {out_dtype}, {tokens}, {features}>"
@@ -66,7 +66,7 @@ def choose_config(problem: Mapping[str, Any], mean_tokens: float) -> GemmConfig:
     dtype = dtype_among("x's dtype", problem["dtype"], *dtypes)
     out_dtype = problem.get("out_dtype")
     if out_dtype in (None, "auto"):
-        out_dtype = dtype if dtype in WIDE else "bfloat16"
+        out_dtype = default_out_dtype(dtype)
     out_dtype = dtype_among("the output's dtype", out_dtype, *WIDE, "float32", E4M3)
 
     if kind == "nvfp4" and orientation == "tokens_on_m":

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..rules import default_out_dtype
 from .formats import BlockFp8, Nvfp4, blocks
 
 OPTIONAL = {
@@ -25,7 +26,7 @@ def results(**call: Any) -> list[torch.Tensor]:
     x, w = call["x"][0], call["w"][0]
     rows = (x if call["route_map"] is None else call["route_map"]).shape[0]
     features = w.shape[-2] // (2 if call["gate"] else 1)
-    dtype = call["out_dtype"] or (x.dtype if x.element_size() == 2 else torch.bfloat16)
+    dtype = call["out_dtype"] or getattr(torch, default_out_dtype(x.dtype))
     out = x.new_empty((features, rows) if call["transpose_out"] else (rows, features), dtype=dtype)
     if len(call["w"]) == 2 and dtype == torch.float8_e4m3fn:
         return [out, x.new_empty((blocks(features), rows), dtype=torch.float32)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import UsageError
 from ...kernel import Kernel
-from ..rules import E4M3, NARROW, WIDE, dtype_among, switch
+from ..rules import E4M3, NARROW, WIDE, default_out_dtype, dtype_among, switch
 from ..sources import KERNELS_SRC
 
 _CONFIG = (
@@ -78,7 +78,7 @@ def choose_config(problem: Mapping[str, Any]) -> PrefillConfig:
     wide = dtype in WIDE
     k_dtype = dtype_among("K's dtype", given("kv_dtype", dtype), dtype, *(NARROW if wide else ()))
     v_dtype = dtype_among("V's dtype", given("v_dtype", k_dtype), *([k_dtype] if wide else NARROW))
-    out_dtype = given("out_dtype", dtype if wide else "bfloat16")
+    out_dtype = given("out_dtype", default_out_dtype(dtype))
     out_dtype = dtype_among("the output's dtype", out_dtype, *WIDE, *NARROW)
     head_dim, value_dim = problem["head_dim"], given("value_dim", problem["head_dim"])
     for name, size in (("head_dim", head_dim), ("V's head size", value_dim)):

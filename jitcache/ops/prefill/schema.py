@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..decode.schema import with_stats
+from ..rules import default_out_dtype
 
 OPTIONAL = {
     "Tensor[]": "kv mask",
@@ -23,5 +24,5 @@ OPTIONAL = {
 def results(q: torch.Tensor, **call: Any) -> list[torch.Tensor]:
     v = call["kv"][-1] if call["kv"] else q
     shape = (*q.shape[:-2], q.shape[-2] - 2 * (call["kv_heads"] or 0), v.shape[-1])
-    dtype = call["out_dtype"] or (q.dtype if q.element_size() == 2 else torch.bfloat16)
+    dtype = call["out_dtype"] or getattr(torch, default_out_dtype(q.dtype))
     return with_stats(q.new_empty(shape, dtype=dtype), call["stats"])
