@@ -69,12 +69,14 @@ def cold_starts() -> list[tuple[str, ...]]:
 
 def rates(model: PreTrainedModel, lengths: list[int]) -> list[str]:
     runs: dict[str, list[tuple[float, ...]]] = {"jitcache": [], "sdpa": []}
-    for attention in [*runs] * 3:  # the first round warms up
+    for attention in [*runs] * 3:  # only the first round meets new lengths
         model.set_attn_implementation(attention)
         runs[attention].append(generate(model, lengths, NEW_TOKENS))
     prefill = [min(run[0] for run in own[1:]) for own in runs.values()]
-    step = [median(it for run in own[1:] for it in run[1:]) for own in runs.values()]
-    return [*(f"{1000 * it:,.0f}" for it in prefill), *(f"{len(lengths) / it:.1f}" for it in step)]
+    new = [median(own[0][1:]) for own in runs.values()]
+    seen = [median(it for run in own[1:] for it in run[1:]) for own in runs.values()]
+    per_second = (f"{len(lengths) / step:.1f}" for step in new + seen)
+    return [*(f"{1000 * it:,.0f}" for it in prefill), *per_second]
 
 
 def main() -> None:
@@ -83,5 +85,6 @@ def main() -> None:
     print_table(f"A cold process, {gpu}", headings, cold_starts())
     model = load("jitcache")
     rows = ((len(it), span(it), *rates(model, it)) for it in BATCHES)
-    headings = ("Requests", "Prompt", "First token, ms", "SDPA", "Tokens/s", "SDPA")
+    headings = ("Requests", "Prompt", "First token, ms", "SDPA")
+    headings += ("Tokens/s, new lengths", "SDPA", "Tokens/s, seen lengths", "SDPA")
     print_table(f"A warm process, {gpu}", headings, rows)

@@ -118,6 +118,7 @@ def _attend(
         if others.get(name) is not None:
             raise UsageError(f"jitcache's attention does not take transformers' {name}")
     q, kv, mask = query.transpose(1, 2), (key, value), attention_mask
+    requests, tokens, _, head_dim = q.shape
     if needs_gradient := query.requires_grad or key.requires_grad or value.requires_grad:
         q, kv = q.detach(), (key.detach(), value.detach())
     sinks = None if s_aux is None else s_aux.detach().float()
@@ -129,15 +130,15 @@ def _attend(
         out = prefill_attention(
             q, kv, causal=causal, window=others.get("sliding_window"), **options
         )
-    elif mask.dtype == torch.int32 and mask.shape[:3] == (2, q.shape[0], 1):
+    elif mask.dtype == torch.int32 and mask.shape[:3] == (2, requests, 1):
         starts, lens = mask[:, :, 0, 0].contiguous().unbind()
         options["window"] = module.config.sliding_window if mask.shape[3] == 2 else None
-        if q.shape[1] == 1 and q.shape[3] in HEAD_DIMS and q.shape[3] == value.shape[3]:
-            out = decode_attention(q[:, 0], kv, lens, kv_starts=starts, **options)[:, None]
+        if tokens == 1 and head_dim in HEAD_DIMS and head_dim == value.shape[3]:
+            out = decode_attention(q.squeeze(1), kv, lens, kv_starts=starts, **options).unsqueeze(1)
         else:
             out = prefill_attention(q, kv, kv_lens=lens, kv_starts=starts, **options)
     elif mask.dtype == torch.bool and mask.dim() == 4 and mask.shape[1] == 1:
-        seen = mask[:, 0, :, : key.shape[2]].expand(q.shape[0], q.shape[1], -1)
+        seen = mask[:, 0, :, : key.shape[2]].expand(requests, tokens, -1)
         out = prefill_attention(q, kv, mask=pack_mask(seen), **options)
     else:
         raise UsageError(

@@ -2,6 +2,8 @@
 
 import math
 import struct
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -11,8 +13,11 @@ from .rules import MOST_TOKENS, require_page_size
 from .tensors import Spec, require_aligned
 from .tiles import encode_rows
 
-_HALF = struct.Struct("<Q3q2i")
-_KV_CACHE = struct.Struct(f"<128s 128s Qqq ii {_HALF.size}s {_HALF.size}s Q8x")
+PackCache = Callable[[int, int, int, int], bytes]
+"""Makes the kernels' `KvCache` from the addresses of K, V, the table and the starts."""
+
+_PAGING, _SIZES = struct.Struct("<2q2i"), struct.Struct("<3q2i")
+_KV_CACHE = struct.Struct(f"<128s 128s Q{_PAGING.size}s Q{_SIZES.size}s Q{_SIZES.size}s Q8x")
 
 
 class CacheLayout(NamedTuple):
@@ -54,28 +59,34 @@ class CacheLayout(NamedTuple):
                 raise UsageError("kv_starts goes with a row for each request, not a page_table")
             starts.require_dense(torch.int32, requests)
 
-    def pack(self, tile_tokens: int, k_at: int, v_at: int, table_at: int, starts_at: int) -> bytes:
-        """Return the kernels' `KvCache`. `tile_tokens` is 0 for a kernel that does not use TMA."""
-        halves = [(self.k, k_at), (self.v, v_at + self.v_offset)]
+    def packer(self, tile_tokens: int) -> PackCache:
+        """`tile_tokens` is 0 for a kernel that does not use TMA."""
+        k, v, v_offset, table = self
         tokens, table_stride, v_table_offset = tile_tokens, 0, 0
-        if self.table:
-            tokens = math.gcd(tokens, self.page_tokens)
-            table_stride = self.table.strides[0]
-            if len(self.table.shape) == 4:
-                table_stride = self.table.stride_across_first_two()
-                v_table_offset = self.table.strides[2]
-        rows = [_pack_half(*half) for half in halves]
-        maps = [encode_rows(spec, tokens, at) if tile_tokens else b"" for spec, at in halves]
-        page_shift = self.page_tokens.bit_length() - 1
-        return _KV_CACHE.pack(
-            *maps, table_at, table_stride, v_table_offset, page_shift, tokens, *rows, starts_at
+        if table:
+            tokens, table_stride = math.gcd(tokens, self.page_tokens), table.strides[0]
+            if len(table.shape) == 4:
+                table_stride, v_table_offset = table.stride_across_first_two(), table.strides[2]
+        paging = _PAGING.pack(
+            table_stride, v_table_offset, self.page_tokens.bit_length() - 1, tokens
         )
+        k_sizes, v_sizes = _pack_sizes(k), _pack_sizes(v)
+
+        @lru_cache(maxsize=256)  # for each layer
+        def pack(k_at: int, v_at: int, table_at: int, starts_at: int) -> bytes:
+            k_at, v_at = require_aligned(k.name, k_at), require_aligned(v.name, v_at + v_offset)
+            k_map = encode_rows(k, tokens, k_at) if tile_tokens else b""
+            v_map = encode_rows(v, tokens, v_at) if tile_tokens else b""
+            return _KV_CACHE.pack(
+                k_map, v_map, table_at, paging, k_at, k_sizes, v_at, v_sizes, starts_at
+            )
+
+        return pack
 
 
-def _pack_half(spec: Spec, address: int) -> bytes:
-    strides = (stride * spec.dtype.itemsize for stride in spec.strides[:3])
-    pages, tokens = (min(size, MOST_TOKENS) for size in spec.shape[::2])
-    return _HALF.pack(require_aligned(spec.name, address), *strides, pages, tokens)
+def _pack_sizes(half: Spec) -> bytes:
+    strides = (stride * half.dtype.itemsize for stride in half.strides[:3])
+    return _SIZES.pack(*strides, *(min(size, MOST_TOKENS) for size in half.shape[::2]))
 
 
 def cache_layout(

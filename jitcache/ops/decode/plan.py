@@ -4,13 +4,12 @@ import math
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from ...runtime.function import Function
-from ..kv_cache import CacheLayout, cache_layout
+from ..kv_cache import CacheLayout, PackCache, cache_layout
 from ..rope import NO_ROPE
 from ..rules import require_known
 from ..scratch import Scratch, shared_scratch
@@ -37,7 +36,7 @@ class Plan:
     function: Function
     device: int
     grid: tuple[int, int] | None  # None for a batch of no tokens
-    pack_cache: Callable[[int, int, int, int], bytes]  # from K, V, the table and the starts
+    pack_cache: PackCache
     scratch: Scratch
     allocate_out: Allocate
     allocate_stats: Allocate
@@ -124,7 +123,7 @@ def plan_decode(
         function,
         q.device,
         (columns, rows) if requests and tokens else None,
-        lru_cache(maxsize=256)(partial(cache.pack, tile_tokens)),  # for each layer
+        cache.packer(tile_tokens),
         shared_scratch(q.device, columns * rows * constants["block_scratch"], columns * rows),
         allocator(out),
         allocator(stats),

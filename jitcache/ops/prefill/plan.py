@@ -3,13 +3,14 @@
 import math
 import struct
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from ...errors import UsageError
 from ...runtime.function import Function
+from ..kv_cache import PackCache
 from ..ragged import find_tokens
 from ..rules import require_known
 from ..scratch import Scratch, shared_scratch
@@ -28,7 +29,7 @@ class Plan(NamedTuple):
     device: int
     blocks: int
     encode_q: Callable[[int], bytes]
-    pack_cache: Callable[[int, int, int, int], bytes]  # from K, V, the table and the starts
+    pack_cache: PackCache
     inputs: Inputs
     scratch: Scratch
     allocate_out: Callable[[], torch.Tensor]
@@ -87,7 +88,7 @@ def plan_prefill(
         q.device,
         min(most_works, sm_count(q.device)) if queries.requests else 0,
         partial(encode_rows, queries.spec, tile_q),
-        lru_cache(maxsize=256)(partial(cache.pack, config.tile_kv)),
+        cache.packer(config.tile_kv),
         inputs,
         shared_scratch(q.device, 0, 2),
         allocator(out),
