@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from cuda.bindings import driver
 from decode_cases import AWKWARD, CACHES, E4M3, LAYOUTS, Case, Request, make_case
 from decode_reference import check, run
 from ropes import SCALINGS
 
 from jitcache.ops import Rope, generation_step
+from jitcache.ops.decode.config import APPEND
 
 pytestmark = pytest.mark.gpu
 
@@ -32,6 +34,13 @@ def test_rotary_sizes_and_far_positions(dim):
     run(make_case([9, 120_000], (2, 1), 256, torch.half, step=True, rope=Rope(dim), window=99))
 
 
+@pytest.mark.parametrize("style", ["neox", "gptj"])
+@pytest.mark.parametrize("head_dim", range(32, 257, 16))
+def test_every_head_size_with_many_heads(head_dim, style):
+    rope = Rope(head_dim - 6, style=style)
+    run(make_case([20, 3] * 70, (63, 9), head_dim, step=True, bias=True, rope=rope))
+
+
 def test_vision_span():
     rope = Rope(128, vision_span=(10, 20))
     run(make_case([10, 11, 12, 13, 31, 32, 33, 500], step=True, rope=rope))
@@ -51,6 +60,13 @@ def test_many_heads_and_a_strided_qkv_that_stays_as_it_was():
     case.arguments["qkv"] = torch.cat([qkv, qkv], dim=1)[:, : qkv.shape[1]]
     run(case)
     assert torch.equal(case.arguments["qkv"], qkv)
+
+
+def test_append_leaves_shared_memory_for_the_attention():
+    run(make_case([40], step=True))
+    append = APPEND.specialize(dtype="bfloat16", kv_dtype="bfloat16")._module(0).handle
+    carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+    assert driver.cuFuncGetAttribute(carveout, append)[1] == 100
 
 
 def test_a_request_past_its_capacity_overwrites_nothing():

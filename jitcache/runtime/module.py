@@ -80,6 +80,13 @@ class Module:
             config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
+    def leave_room_for_next_kernel(self) -> None:
+        """Run with all of an SM's shared memory, and not the part that this kernel could use.
+
+        The split with L1 changes only on an idle SM, so a dependent launch may otherwise not fit.
+        """
+        self._set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
+
     def launch_failure(self, status: Any, config: Any) -> Error:
         cu = driver.api()
         threads = config.blockDimX * config.blockDimY * config.blockDimZ

@@ -177,6 +177,7 @@ def _plan_append(
     config: DecodeConfig, qkv: Spec, q: Spec, cache: CacheLayout, slots: int, rope: bytes
 ) -> Append:
     function = specialize(APPEND, q.device, config.for_append())
+    function._module(q.device).leave_room_for_next_kernel()
     constants, heads = function.cubin.constants, q.shape[1]
     all_heads = heads + 2 * cache.kv_heads
     # As many blocks as run at once, since a second wave would hold the attention back.
