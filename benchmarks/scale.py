@@ -42,9 +42,9 @@ def fill(folder: Path, count: int) -> None:
     for block in range(1, count + 1):
         variant = kernel._template.variant(ARCH, {"T": "float", "BLOCK": block})
         request = nvrtc.request_key(variant, sources)
-        key = nvrtc.build_key(request, registry._stores.toolchain)
+        key = nvrtc.build_key(request, registry._tiers.toolchain)
         cubins.append(real._replace(params=variant.params, request=request, key=key))
-        registry._stores.disk.put(key, cubins[-1], 0.0)
+        registry._tiers.disk.put(key, cubins[-1], 0.0)
     write_bundle(folder / "k.bundle", cubins)
 
 

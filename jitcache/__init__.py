@@ -4,6 +4,8 @@ from importlib import import_module
 from types import ModuleType
 
 from .build.api import prebuild
+from .cache.recording import record
+from .cache.registry import Registry, default_registry, lookup, preload, set_default_registry, stats
 from .cubin import Cubin
 from .errors import (
     BundleError,
@@ -15,8 +17,6 @@ from .errors import (
     UsageError,
 )
 from .kernel import Kernel
-from .recording import record
-from .registry import Registry, default_registry, lookup, preload, set_default_registry, stats
 from .runtime.function import Function
 from .runtime.tensormap import TensorMap
 from .store.usage import Stats

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
-from . import recording
 from .arch import parse_arch
+from .cache import recording
+from .cache.registry import Registry, default_registry
 from .cubin import Cubin
 from .errors import UsageError
-from .registry import Registry, default_registry
 from .runtime.frameworks import current_archs
 from .runtime.function import Function
 from .settings import StrPath

@@ -3,7 +3,6 @@ import os
 import subprocess
 import sys
 from functools import cache
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -11,8 +10,7 @@ from typer.testing import CliRunner
 import jitcache
 from jitcache.cli import app
 from jitcache.compiler.toolchain import find_toolchain
-
-ROOT = Path(__file__).parent.parent
+from support import ROOT
 
 
 @cache

@@ -2,18 +2,18 @@
 
 import ast
 from importlib.util import resolve_name
-from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parent.parent / "jitcache"
+from support import ROOT
+
+PACKAGE = ROOT / "jitcache"
 
 LAYERS = [
     {"errors", "dtypes", "arch", "variant", "cubin", "settings", "locks"},
     {"compiler", "store", "runtime"},
-    {"explain", "recording"},
-    {"stores"},
-    {"registry", "kernel"},
+    {"cache"},
+    {"kernel"},
     {"ops"},
     {"build"},
     {"cli"},

@@ -4,13 +4,12 @@ import re
 import shlex
 import shutil
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 import jitcache
+from support import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SCHEDULER = "tcp://head:8786"
 

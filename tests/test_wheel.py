@@ -6,12 +6,11 @@ import subprocess
 import sys
 import zipfile
 from importlib.metadata import Distribution
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
-ROOT = Path(__file__).parent.parent
+from support import ROOT
 
 # Of the packages that jitcache names, those that torch's CUDA builds pin too.
 TORCH_PINS = {

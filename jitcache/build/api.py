@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..cache.registry import Registry
 from ..cubin import Cubin
 from ..errors import CompileError, UsageError
-from ..registry import Registry
 from ..settings import StrPath
 from ..store.bundle import check_target, write_bundle
 
@@ -36,8 +36,8 @@ def prebuild(
     """
     from concurrent.futures import Executor  # none of these is wanted on the cache-hit path
 
+    from .batch import build_all
     from .inputs import gather
-    from .prebuild import prebuild as build
 
     if executor is not None and not isinstance(executor, Executor):
         raise UsageError(
@@ -51,7 +51,7 @@ def prebuild(
         check_target(Path(bundle), paths)
     inputs = gather(paths, [archs] if isinstance(archs, str) else list(archs))
     registry = registry or Registry(bundles=(), frozen=False, record="")
-    outcome = build(inputs.variants, registry, executor=executor)
+    outcome = build_all(inputs.variants, registry, executor=executor)
     if bundle and outcome.cubins:
         write_bundle(bundle, outcome.cubins)
     if errors := [*inputs.faults, *(error for _, error in outcome.failures)]:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+from ..cache.explain import Explainer, Wanted
+from ..cache.tiers import Tiers
 from ..compiler.nvrtc import request_key
 from ..compiler.sources import Sources
 from ..cubin import Cubin
-from ..explain import Explainer, Wanted
-from ..stores import Stores
 from ..variant import Variant
 from .snapshots import Snapshots
 
@@ -22,30 +22,30 @@ class Verdict(NamedTuple):
     differences: Sequence[str] = ()
 
 
-def audit(variants: Sequence[Variant], stores: Stores, bundles_only: bool) -> Iterator[Verdict]:
-    snapshots, explain = Snapshots(), stores.explainer(with_disk=not bundles_only)
+def audit(variants: Sequence[Variant], tiers: Tiers, bundles_only: bool) -> Iterator[Verdict]:
+    snapshots, explain = Snapshots(), tiers.explainer(with_disk=not bundles_only)
     for variant in variants:
         template, archs = variant.template, [variant.arch]
         sources = snapshots[template]
         wanted = Wanted(template.name, variant.params, archs, template, sources)
         if sources is None:
-            found = stores.by_recipe(variant, archs)
+            found = tiers.by_recipe(variant, archs)
         elif bundles_only:  # by name, so that `lookup` is vouched for as well
-            found = stores.by_name(wanted)
+            found = tiers.by_name(wanted)
             found = found if found and _is_current(found.cubin, variant, sources) else None
         else:
-            found = stores.by_source(variant, archs, sources)
+            found = tiers.by_source(variant, archs, sources)
         if found:
             yield Verdict(wanted, "current" if sources else "unverified", found.cubin)
         else:
             yield _miss(wanted, explain)
 
 
-def audit_name(wanted: Wanted, stores: Stores) -> Verdict:
+def audit_name(wanted: Wanted, tiers: Tiers) -> Verdict:
     """Say what `lookup` would find."""
-    if found := stores.by_name(wanted):
+    if found := tiers.by_name(wanted):
         return Verdict(wanted, "unverified", found.cubin)
-    return _miss(wanted, stores.explainer(with_disk=not stores.bundles))
+    return _miss(wanted, tiers.explainer(with_disk=not tiers.bundles))
 
 
 def _is_current(cubin: Cubin, variant: Variant, sources: Sources) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..arch import parse_arch
+from ..cache.explain import Wanted
 from ..errors import Error, UsageError
-from ..explain import Wanted
 from ..ops.catalog import DEFAULT_ARCH, lacks_target
 from ..variant import Variant
 from .manifest import load_variants

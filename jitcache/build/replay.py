@@ -10,10 +10,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from .. import recording
 from ..arch import parse_arch
+from ..cache import recording
+from ..cache.explain import Wanted
 from ..errors import Error, UsageError
-from ..explain import Wanted
 from ..kernel import Kernel, KernelOptions
 from ..ops.sources import KERNELS_SRC
 from ..variant import Template, Variant, canonical_params

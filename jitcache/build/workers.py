@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import islice
 from queue import Empty, SimpleQueue
 
+from ..cache.registry import Registry
 from ..compiler.sources import Sources
 from ..cubin import Cubin
-from ..registry import Registry
 from ..store.entry import unpack
 from ..variant import Template, Variant
 from .parcel import Parcel, can_travel, compile_parcel
@@ -79,14 +79,14 @@ def compile_on(
 
 
 def _parcels(cold: Sequence[tuple[Variant, Sources]], registry: Registry) -> Iterator[Parcel]:
-    stores = registry._stores
+    tiers = registry._tiers
     travels: dict[Template, bool] = {}
     for variant, sources in cold:
         if variant.template not in travels:
-            travels[variant.template] = can_travel(variant.template, sources, stores.toolchain)
+            travels[variant.template] = can_travel(variant.template, sources, tiers.toolchain)
         if travels[variant.template]:
-            key = stores.build_key(variant, sources)
-            yield Parcel(variant, sources, key, stores.toolchain, registry._limits)
+            key = tiers.build_key(variant, sources)
+            yield Parcel(variant, sources, key, tiers.toolchain, registry._limits)
 
 
 def _describe(error: Exception) -> str:

@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple
 from rich.filesize import decimal
 
 from .. import settings
+from ..cache.registry import Registry
 from ..compiler import nvrtc
 from ..compiler.sources import Sources
 from ..errors import DriverError, Error
 from ..kernel import Kernel
 from ..locks import lock_byte
-from ..registry import Registry
 from ..runtime.frameworks import current_archs
 from ..runtime.versions import driver_version
 from ..store.bundle import Bundle
@@ -75,8 +75,8 @@ def _examine(bundles: list[str]) -> Iterator[Finding]:
     if gpu:
         yield _driver(gpu, registry)
     yield _cache(registry)
-    if registry._stores.remote:
-        yield _remote(registry._stores.remote, registry)
+    if registry._tiers.remote:
+        yield _remote(registry._tiers.remote, registry)
     yield from (_bundle(path, gpu) for path in bundles)
 
 
@@ -85,14 +85,14 @@ def _compiler(registry: Registry) -> Iterator[Finding]:
 
     def attempt(text: str) -> None:
         template = Kernel.from_source(f"{text}__global__ void k() {{}}", "k")._template
-        variant, toolchain = template.variant("sm_80", {}), registry._stores.toolchain
+        variant, toolchain = template.variant("sm_80", {}), registry._tiers.toolchain
         nvrtc.compile_variant(variant, Sources(template), toolchain, registry._limits)
 
     bad: Status = "note" if registry.frozen else "problem"  # a frozen process never compiles
     check = "compiler"
     try:
         attempt("")
-        yield Finding(check, "ok", registry._stores.toolchain.description)
+        yield Finding(check, "ok", registry._tiers.toolchain.description)
         check = "headers"
         attempt("".join(f"#include <{header}>\n" for header in _HEADERS))
         yield Finding(check, "ok", f"{', '.join(_HEADERS)} compile")
@@ -104,7 +104,7 @@ def _compiler(registry: Registry) -> Iterator[Finding]:
 def _driver(gpu: Gpu, registry: Registry) -> Finding:
     bindings = metadata.version("cuda-bindings")
     detail = "CUDA {}.{}, ".format(*gpu.cuda) + f"an {gpu.archs[0]} GPU, cuda-bindings {bindings}"
-    toolchain = registry._stores.installed_toolchain
+    toolchain = registry._tiers.installed_toolchain
     compiler = toolchain.version[0] if toolchain and not registry.frozen else 0
     if max(int(bindings.partition(".")[0]), compiler) > gpu.cuda[0]:
         fix = f"upgrade the driver, or {_REINSTALL} and unset JITCACHE_NVRTC"
@@ -113,7 +113,7 @@ def _driver(gpu: Gpu, registry: Registry) -> Finding:
 
 
 def _cache(registry: Registry) -> Finding:
-    disk = registry._stores.disk
+    disk = registry._tiers.disk
     detail = f"{disk.folder} on {file_system(disk.folder)}"
     try:
         report = verify_cache(disk, repair=False)
@@ -135,7 +135,7 @@ def _cache(registry: Registry) -> Finding:
 
 def _try_writing(registry: Registry) -> int:
     """Write and lock in the cache's folder, or where it will be made. Return the bytes free."""
-    folder = registry._stores.folder
+    folder = registry._tiers.folder
     for name in ("cache.db", "compile.lock"):
         if (path := folder / name).exists() and not os.access(path, os.W_OK):
             raise PermissionError(f"{name} is not writable")
@@ -148,7 +148,7 @@ def _try_writing(registry: Registry) -> int:
 
 def _remote(remote: Remote, registry: Registry) -> Finding:
     detail = f"{remote.location}, {'only read' if remote.read_only else 'read and written'}"
-    if not registry._stores.installed_toolchain:
+    if not registry._tiers.installed_toolchain:
         return Finding("remote", "note", f"{detail}: with no NVRTC, no entry matches", _REINSTALL)
     try:
         remote.probe()

@@ -9,10 +9,10 @@ from typing import Annotated, Self
 import typer
 
 from ..arch import parse_arch
+from ..cache.registry import Registry
+from ..cache.tiers import Tiers
 from ..cubin import Cubin
 from ..errors import UsageError
-from ..registry import Registry
-from ..stores import Stores
 from ..variant import Value, canonical_params
 
 Bundles = Annotated[
@@ -35,9 +35,9 @@ SourceRoot = Annotated[
 ]
 
 
-def open_stores(bundles: Sequence[Path] | None) -> Stores:
+def open_tiers(bundles: Sequence[Path] | None) -> Tiers:
     """Return the named bundles, or else the environment's, with the cache."""
-    return Registry(bundles=bundles, record="")._stores
+    return Registry(bundles=bundles, record="")._tiers
 
 
 def parse_params(pairs: Iterable[str] | None) -> dict[str, Value]:
@@ -73,10 +73,10 @@ class Filter:
 
 def select(bundles: list[Path] | None, wanted: Filter) -> list[Cubin]:
     """Return what passes the filter: in the named bundles, or else in all that is configured."""
-    stores = open_stores(bundles)
-    cubins = [cubin for bundle in stores.bundles for cubin in bundle.scan(wanted.has_name)]
+    tiers = open_tiers(bundles)
+    cubins = [cubin for bundle in tiers.bundles for cubin in bundle.scan(wanted.has_name)]
     if not bundles:
-        cubins += stores.disk.scan(wanted.has_name)
+        cubins += tiers.disk.scan(wanted.has_name)
     return sorted(filter(wanted, cubins), key=_listing_order)
 
 

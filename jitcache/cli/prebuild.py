@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..build import prebuild as build
 from ..build.audit import audit
+from ..build.batch import build_all
 from ..build.cluster import dask_executor
+from ..cache.registry import Registry
 from ..errors import UsageError
-from ..registry import Registry
 from ..store.bundle import Bundle, check_target, write_bundle
-from .options import SourceRoot, open_stores
+from .options import SourceRoot, open_tiers
 from .output import JsonFlag, console, finish, print_error
 from .verdicts import verdict_facts, verdict_text
 
@@ -108,7 +108,7 @@ def _build(
         Progress(*columns, console=stderr, disable=not stderr.is_terminal) as progress,
     ):
         task = progress.add_task("Building", total=len(inputs.variants))
-        outcome = build.prebuild(
+        outcome = build_all(
             inputs.variants, registry, jobs, lambda: progress.advance(task), executor
         )
 
@@ -130,15 +130,15 @@ def _build(
 
 
 def _check(inputs: "Inputs", bundle: Path | None, as_json: bool) -> None:
-    stores = open_stores([bundle] if bundle else None)
-    entries = sum(1 for each in stores.bundles for _ in each)  # and so checks every byte
-    verdicts = list(audit(inputs.variants, stores, bundles_only=bool(stores.bundles)))
+    tiers = open_tiers([bundle] if bundle else None)
+    entries = sum(1 for each in tiers.bundles for _ in each)  # and so checks every byte
+    verdicts = list(audit(inputs.variants, tiers, bundles_only=bool(tiers.bundles)))
     wrong = [verdict for verdict in verdicts if verdict.status != "current"]
     failures = [*({"error": str(fault)} for fault in inputs.faults), *map(verdict_facts, wrong)]
     current = len(verdicts) - len(wrong)
     unlisted = max(0, entries - sum(verdict.status != "missing" for verdict in verdicts))
     counts = {"compiled": 0, "cached": current, "failed": len(failures), "unlisted": unlisted}
-    summary = f"{current} current, {len(failures)} not, in {stores}"
+    summary = f"{current} current, {len(failures)} not, in {tiers}"
     summary += f", which holds {unlisted} more" if unlisted else ""
     text = "\n".join([*map(verdict_text, wrong), summary])
     finish({**counts, "failures": failures}, text, as_json, failed=bool(failures))

@@ -19,7 +19,7 @@ from ..store.database import Damaged
 from ..store.disk import DiskStore, Entry
 from ..store.usage import UsageLog
 from ..variant import describe
-from .options import Archs, Bundles, Filter, Name, Params, open_stores
+from .options import Archs, Bundles, Filter, Name, Params, open_tiers
 from .output import JsonFlag, finish, labelled, pairs
 
 
@@ -33,7 +33,7 @@ def verify(
     """Check every byte of the cache and the bundles."""
     reports = [verify_bundle(path) for path in settings.bundle_paths(bundle)]
     if not bundle:
-        reports.append(verify_cache(open_stores(()).disk, repair))
+        reports.append(verify_cache(open_tiers(()).disk, repair))
     lines = []
     for report in reports:
         state = "repaired" if report["repaired"] else "DAMAGED" if report["faults"] else "ok"
@@ -71,15 +71,15 @@ def verify_cache(disk: DiskStore, repair: bool) -> dict[str, Any]:
 
 def stats(bundle: Bundles = None, as_json: JsonFlag = False) -> None:
     """Show what the cache and the bundles hold, and how requests were served on this machine."""
-    stores = open_stores(bundle)
-    held = [_contents(each.path, each.size, each) for each in stores.bundles]
+    tiers = open_tiers(bundle)
+    held = [_contents(each.path, each.size, each) for each in tiers.bundles]
     facts: dict[str, Any] = {"bundles": held}
     usage: dict[str, str] = {}
     if not bundle:
-        disk, served = stores.disk, UsageLog(stores.folder).read().stats()
+        disk, served = tiers.disk, UsageLog(tiers.folder).read().stats()
         cache = _contents(str(disk.folder), disk.size(), disk.scan(lambda _: True))
         facts = {**asdict(served), "cache": cache | {"max_size": disk.max_size}, **facts}
-        facts["remote"] = remote = stores.remote.location if stores.remote else None
+        facts["remote"] = remote = tiers.remote.location if tiers.remote else None
         held = [*held, cache]
         usage = {
             "cap": decimal(disk.max_size),
@@ -139,7 +139,7 @@ def prune(
     if bundle:
         doomed = _prune_bundle(bundle, wanted, dry_run)
     else:
-        doomed = _prune_cache(open_stores(()).disk, wanted, size, age, dry_run)
+        doomed = _prune_cache(open_tiers(()).disk, wanted, size, age, dry_run)
 
     freed = sum(entry["bytes"] for entry in doomed)
     lines = [f"{it['key'][:12]}  {describe(it['name'], it['params'], it['arch'])}" for it in doomed]

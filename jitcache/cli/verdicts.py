@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..build.audit import Verdict
-from ..explain import Explanation
+from ..cache.explain import Explanation
 
 
 def verdict_facts(verdict: Verdict) -> dict[str, Any]:

@@ -7,11 +7,11 @@ import typer
 
 from ..arch import parse_arch, stand_ins
 from ..build.audit import Verdict, audit, audit_name
+from ..cache.explain import Wanted
+from ..cache.tiers import Tiers
 from ..errors import DriverError, UsageError
-from ..explain import Wanted
 from ..runtime.frameworks import current_archs
-from ..stores import Stores
-from .options import Bundles, Filter, Name, SourceRoot, open_stores, parse_params
+from .options import Bundles, Filter, Name, SourceRoot, open_tiers, parse_params
 from .output import JsonFlag, print_error, print_json
 from .verdicts import verdict_facts, verdict_text
 
@@ -31,7 +31,7 @@ def why(
 
     Given a manifest or a record, it compares sources, options and the compiler too.
     """
-    stores = open_stores(bundle)
+    tiers = open_tiers(bundle)
     if Path(target).is_file() or "/" in target or target.endswith((".toml", ".jsonl")):
         from ..build.inputs import gather  # with pydantic, which other commands do without
 
@@ -48,9 +48,9 @@ def why(
         ]
         if not variants:
             raise UsageError(f"{target} lists no such variant")
-        verdicts = list(audit(variants, stores, bundles_only=bool(bundle)))
+        verdicts = list(audit(variants, tiers, bundles_only=bool(bundle)))
     else:
-        verdicts = _by_name(target, params, arch, stores)
+        verdicts = _by_name(target, params, arch, tiers)
     if as_json:
         print_json([verdict_facts(verdict) for verdict in verdicts])
     else:
@@ -58,10 +58,10 @@ def why(
 
 
 def _by_name(
-    name: str, params: list[str] | None, archs: list[str] | None, stores: Stores
+    name: str, params: list[str] | None, archs: list[str] | None, tiers: Tiers
 ) -> list[Verdict]:
     try:
         chips = [stand_ins(parse_arch(arch)) for arch in archs or ()] or [current_archs()]
     except DriverError:
         raise UsageError("there is no GPU to take the architecture from: pass --arch") from None
-    return [audit_name(Wanted(name, parse_params(params), chip), stores) for chip in chips]
+    return [audit_name(Wanted(name, parse_params(params), chip), tiers) for chip in chips]

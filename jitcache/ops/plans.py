@@ -7,9 +7,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
+from ..cache.recording import forget_on_start
+from ..cache.registry import Registry, default_registry
 from ..errors import UsageError
-from ..recording import forget_on_start
-from ..registry import Registry, default_registry
 from .tensors import Spec, describe
 
 Plan = TypeVar("Plan")

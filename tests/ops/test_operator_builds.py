@@ -1,0 +1,91 @@
+"""The operators' variants compile cleanly, which needs no GPU."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from jitcache import UsageError
+from jitcache.ops.catalog import OPERATORS
+from jitcache.ops.tensors import specialize
+
+LLAMA = {"dtype": "bfloat16", "head_dim": 128, "group_size": 4}
+SCORE_FEATURES = {"softcap": True, "alibi": True, "sinks": True, "stats": True, "mask": True}
+FUSED = {"routed": True, "gated": True}
+
+ROWS = {
+    "generation_step": [
+        LLAMA | {"max_q": 8},
+        LLAMA | {"kv_dtype": "e4m3", "window": True, "sinks": True, "softcap": True},
+        {"dtype": "float16", "kv_dtype": "int8", "head_dim": 64, "group_size": 16},
+        {"dtype": "float16", "head_dim": 256, "group_size": 32},
+        LLAMA | {"kv_dtype": "e4m3", "head_dim": 256, "group_size": 32},
+        LLAMA | {"kv_dtype": "e4m3", "head_dim": 80},
+    ],
+    "prefill_attention": [
+        *({"dtype": "bfloat16", "head_dim": size} for size in (64, 128, 256)),
+        {"dtype": "bfloat16", "head_dim": 192, "value_dim": 128},
+        {"dtype": "bfloat16", "head_dim": 128, **SCORE_FEATURES},
+        {"dtype": "float16", "kv_dtype": "int8", "head_dim": 72},
+        {"dtype": "e4m3", "head_dim": 128},
+        {"dtype": "e4m3", "head_dim": 128, "block_size": 128, **SCORE_FEATURES},
+        {"dtype": "int8", "v_dtype": "e4m3", "head_dim": 128, "block_size": 128},
+        {"dtype": "int8", "out_dtype": "int8", "head_dim": 128, "block_size": 128},
+    ],
+    "grouped_gemm": [
+        {"dtype": "float16", "out_dtype": "float32", **FUSED},
+        {"dtype": "bfloat16", "out_dtype": "e4m3", "orientation": "tokens_on_m", **FUSED},
+        {"dtype": "e4m3", "format": "block_fp8", "out_dtype": "e4m3", **FUSED},
+        {"dtype": "e4m3", "format": "block_fp8", "out_dtype": "e4m3", "routed": True},
+        {"dtype": "bfloat16", "format": "nvfp4", "routed": True},
+        {"dtype": "bfloat16", "format": "nvfp4"},
+    ],
+    "quantize_blocks": [{"dtype": "float16", "out_dtype": "int8"}],
+    "quantize_fp8": [{"dtype": "float16"}],
+    "quantize_nvfp4": [{"dtype": "float16"}],
+}
+
+
+def compile_all(operator, row, arch):
+    variants = OPERATORS[operator].variants(row)
+    cubins = [kernel.compile(arch=arch, **params) for kernel, params in variants]
+    for cubin in cubins:
+        assert "warning" not in cubin.log and "serialized" not in cubin.log
+        assert not cubin.spill_bytes
+    return cubins
+
+
+@pytest.mark.parametrize(("operator", "row"), [(op, it) for op in ROWS for it in ROWS[op]], ids=str)
+def test_variants_neither_spill_nor_serialise(operator, row, nvrtc, new_registry, monkeypatch):
+    monkeypatch.setattr("jitcache.cache.registry._default", new_registry(nvrtc=nvrtc))
+    assert {cubin.stack_bytes for cubin in compile_all(operator, row, "sm_90a")} == {0}
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
+def test_other_architectures_build(arch):
+    widest = {"dtype": "float16", "head_dim": 256, "group_size": 32}
+    cubins = [
+        *compile_all("generation_step", LLAMA | {"kv_dtype": "e4m3", "out_dtype": "e4m3"}, arch),
+        *compile_all("decode_attention", widest, arch),
+        *compile_all("helix_merge", {"dtype": "bfloat16"}, arch),
+        *compile_all("prepare_tree_mask", {}, arch),
+    ]
+    assert cubins[0].constants["tma"] == (arch in ("sm_100", "sm_120"))
+    limit = (227 if arch == "sm_100" else 99) * 1024
+    assert all(cubin.constants.get("smem", 0) <= limit for cubin in cubins)
+
+
+@pytest.mark.parametrize(
+    ("operator", "major", "message"),
+    [
+        ("prefill_attention", 8, r"prefill_attention needs a Hopper GPU \(sm_90\), not the Other"),
+        ("grouped_gemm", 10, "grouped_gemm needs a Hopper GPU"),
+        ("quantize_fp8", 12, "quantize_fp8 needs a Hopper GPU"),
+        ("generation_step", 7, "needs sm_80 or later, not the Other"),
+    ],
+)
+def test_another_gpu_is_refused_by_name(operator, major, message, monkeypatch):
+    gpu = SimpleNamespace(name="Other", major=major, minor=0)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: gpu)
+    kernel, params = next(iter(OPERATORS[operator].variants(ROWS[operator][0])))
+    with pytest.raises(UsageError, match=message):
+        specialize(kernel, 0, params)
