@@ -16,4 +16,4 @@ def is_shipped(source: str) -> bool:
 
 
 def needs_hopper(source: str) -> bool:
-    return source.startswith((f"{_FOLDER}prefill/", f"{_FOLDER}gemm/"))
+    return source.startswith((f"{_FOLDER}attention/prefill/", f"{_FOLDER}moe/"))

@@ -33,8 +33,8 @@ template <class Then, class Else> struct Choose<false, Then, Else> { using type 
 
 INLINE constexpr int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
-INLINE constexpr int clamp(int x, int least, int most) {
-  return x < least ? least : x > most ? most : x;
+INLINE constexpr int clamp(int x, int low, int high) {
+  return x < low ? low : x > high ? high : x;
 }
 
 INLINE int lane_id() { return threadIdx.x % warp_size; }
@@ -46,7 +46,8 @@ INLINE int warp_id() { return uniform(threadIdx.x / warp_size); }
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Over the lanes whose numbers differ only in the bits from `First` to below `Stop`.
+// Butterfly reductions over the lanes whose ids differ only in the bits from `First` to below
+// `Stop`: <1, 4> reduces a quad, and <4, 32> the lanes that have the same place in each quad.
 template <int First, int Stop, class T>
 INLINE T max_of_lanes(T x) {
 #pragma unroll

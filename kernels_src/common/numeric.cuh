@@ -94,6 +94,7 @@ INLINE void store_four(T* destination, float4 values) {
                                               pack<T>(values.z, values.w)};
 }
 
+// Eight neighbouring channels, which are one 16-byte load of a 16-bit type.
 struct Eight {
   float at[8];
 
@@ -161,7 +162,8 @@ INLINE uint2 widen(u32 four) {
   return pairs;
 }
 
-// All of a block's threads call this, once. Floats of one sign are ordered as their bits are.
+// The maximum over a block, all of whose threads call this once. It compares integers, since
+// floats that are not negative are ordered as their bits are.
 template <int Threads>
 INLINE float block_largest_magnitude(float magnitude) {
   __shared__ int of_warp[Threads / warp_size];

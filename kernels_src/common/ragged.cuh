@@ -1,16 +1,15 @@
-// Batches whose members differ in size, which only the device knows.
+// Ragged batches: requests or experts whose sizes only the device knows.
 #pragma once
 
 #include "base.cuh"
 
 namespace jc {
 
-// The tokens of requests that lie one after another, or that each have a padded row.
-// jitcache/ops/ragged.py packs this.
+// Where each request's tokens are: packed end to end, or in a padded row of its own.
 struct Lengths {
-  const int* bounds;  // cumulative; null where padded
-  const int* counts;  // may be null: then no row has padding
-  int most;           // tokens in all, or in a row
+  const int* cu_seqlens;  // null where padded
+  const int* lens;        // may be null: then no row has padding
+  int max_tokens;         // of the whole tensor where packed, or else of one row
 
   struct Span {
     int row, start, length;
@@ -18,16 +17,18 @@ struct Lengths {
   };
 
   INLINE Span of(int request) const {
-    if (!bounds) return {request, 0, counts ? clamp(counts[request], 0, most) : most, most};
-    const int start = clamp(bounds[request], 0, most);
-    const int length = clamp(bounds[request + 1], start, most) - start;
+    if (!cu_seqlens)
+      return {request, 0, lens ? clamp(lens[request], 0, max_tokens) : max_tokens, max_tokens};
+    const int start = clamp(cu_seqlens[request], 0, max_tokens);
+    const int length = clamp(cu_seqlens[request + 1], start, max_tokens) - start;
     return {0, start, length, length};
   }
 };
 
-// Walks forward over members that lie end to end on a line. The whole warp must use it.
-struct Seeker {
-  int index = 0, start = 0;
+// A forward-only search in the prefix sum of the members' sizes, which it works out on the way.
+// The whole warp must use it.
+struct RaggedCursor {
+  int index = 0, start = 0;  // the current member, and the sum of the sizes before it
 
   // Stops at the member that holds `position`, or past the last. Takes 32 members a step.
   template <class SizeOf>

@@ -5,7 +5,7 @@
 
 namespace jc {
 
-// A shared-memory barrier that counts arrivals and bytes copied.
+// An mbarrier: a shared-memory barrier that counts arrivals and bytes copied.
 // Define BARRIER_TIMEOUT_CYCLES to turn a deadlock into a trap.
 class Barrier {
  public:
@@ -64,27 +64,31 @@ class Barrier {
 };
 
 // Lets TMA and wgmma see what this thread wrote to shared memory, once a barrier has followed.
-INLINE void publish_shared_writes() {
+INLINE void fence_proxy_async() {
   if constexpr (has_tma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// The barriers of a ring of buffers that producers fill and several warps drain.
+// The full and empty barriers of a ring of buffers, which producers fill and consumer warps drain.
 template <int Stages>
 struct Pipeline {
   Barrier full[Stages], empty[Stages];
 
-  // Where one side stands in the ring.
+  // A producer's or a consumer's place in the ring.
   struct Cursor {
     int stage = 0;
-    u32 lap = 0;
+    u32 phase = 0;
 
     INLINE void advance() {
-      if (++stage == Stages) stage = 0, lap ^= 1;
+      if (++stage == Stages) {
+        stage = 0;
+        phase ^= 1;
+      }
     }
 
     INLINE Cursor next() {
       const Cursor here = *this;
-      return advance(), here;
+      advance();
+      return here;
     }
   };
 
@@ -94,19 +98,19 @@ struct Pipeline {
       full[stage].init(producers);
       empty[stage].init(releases);
     }
-    publish_shared_writes();
+    fence_proxy_async();
   }
 
   // A producer waits for a free buffer, and gets the barrier that its copies complete on.
   INLINE Barrier& acquire(Cursor at) {
-    empty[at.stage].wait(at.lap ^ 1);
+    empty[at.stage].wait(at.phase ^ 1);
     return full[at.stage];
   }
 
-  INLINE void wait(Cursor at) { full[at.stage].wait(at.lap); }
+  INLINE void wait(Cursor at) { full[at.stage].wait(at.phase); }
 
-  // One lane speaks for its warp. racecheck cannot follow that to a refill by cp.async, and
-  // reports a hazard unless each lane releases.
+  // Lane 0 arrives for the whole warp. Where cp.async refills the buffer, compute-sanitizer's
+  // racecheck takes that for a hazard, so there `each_lane` arrives.
   INLINE void release(Cursor at, bool each_lane = false) {
     __syncwarp();
     if (each_lane || lane_id() == 0) empty[at.stage].arrive();
@@ -152,8 +156,8 @@ struct WarpGroupBarrier {
   }
 };
 
-// Counts one of `expected` blocks in. The last one gets true, sees all that the others wrote
-// before, and leaves the counter at zero for the next launch.
+// Each of `expected` blocks calls this once. The last to do so gets true, sees all that the others
+// wrote before, and leaves the counter at zero for the next launch.
 INLINE bool arrive_last(u32* counter, int expected) {
   u32 before;
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"

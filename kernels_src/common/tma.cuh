@@ -29,7 +29,7 @@ struct alignas(128) TensorMap {
         : "memory");
   }
 
-  // Copies a box out of shared memory. `await_stores` says when that may be written again.
+  // Copies a box out of shared memory. `wait_for_stores` says when that may be written again.
   INLINE void store(u32 source, int x, int y, int z, int w) const {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"
                  " [%1, {%2, %3, %4, %5}], [%0]; cp.async.bulk.commit_group;" ::"r"(source),
@@ -47,10 +47,10 @@ struct alignas(128) TensorMap {
   }
 };
 
-// Waits until all but this thread's latest `Later` stores have read their sources.
-template <int Later>
-INLINE void await_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Later) : "memory");
+// Waits until all but this thread's latest `Pending` stores have read their sources.
+template <int Pending>
+INLINE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
 // L2 policies: the ordinary one, and the one for data that is read once.

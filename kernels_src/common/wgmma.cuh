@@ -1,7 +1,7 @@
 // Hopper's asynchronous tensor-core instructions, which four warps issue together.
 //
-// Warp w of the four has rows 16w to 16w + 15 of the sums. For each 8 columns a lane has four sums:
-// `fragment_column()` and the next, in `fragment_row()` and then in the row 8 later.
+// Warp w of the warpgroup has rows 16w to 16w + 15 of the accumulators. Of each 8 columns a lane
+// has four: `fragment_column()` and the next, in `fragment_row()` and then in the row 8 later.
 #pragma once
 
 #include "mma.cuh"
@@ -10,43 +10,45 @@
 
 namespace jc {
 
-constexpr int group_threads = 4 * warp_size;
-constexpr int group_rows = 64;
+constexpr int warpgroup_threads = 4 * warp_size;
+constexpr int warpgroup_rows = 64;
 
-// The row of a thread's first sums, where the block's first warpgroups lie one below another.
+// The row of a thread's first accumulators, with the block's warpgroups stacked along M.
 INLINE int own_row() { return threadIdx.x / warp_size * 16 + fragment_row(); }
 
-INLINE constexpr int row_half_of(int sum) { return sum / 2 % 2; }
-INLINE constexpr int column_of(int sum) { return sum / 4 * 8 + sum % 2; }  // from the lane's first
+// Where a thread's accumulator of this index lies: 0 or 1 times 8 rows below its first one, and how
+// many columns to the right.
+INLINE constexpr int row_half_of(int index) { return index / 2 % 2; }
+INLINE constexpr int column_of(int index) { return index / 4 * 8 + index % 2; }
 
 // Comes between other uses of their registers and a batch of wgmmas.
-INLINE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void end_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Keeps the compiler from moving the sums' other uses across this point.
-template <class Sum, int Count>
-INLINE void pin(Sum (&sums)[Count]) {
+// Keeps the compiler from moving other uses of the accumulators across this point.
+template <class Accumulator, int Count>
+INLINE void fence_registers(Accumulator (&acc)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i)
-    if constexpr (same_type<Sum, float>) asm volatile("" : "+f"(sums[i])::"memory");
-    else asm volatile("" : "+r"(sums[i])::"memory");
+    if constexpr (same_type<Accumulator, float>) asm volatile("" : "+f"(acc[i])::"memory");
+    else asm volatile("" : "+r"(acc[i])::"memory");
 }
 
-// Waits for all but the latest `Later` batches. Name the sums that are then read.
-template <int Later, class... Sums>
-INLINE void await_wgmmas(Sums&... sums) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Later) : "memory");
-  (pin(sums), ...);
+// Waits for all but the latest `Pending` batches. Pass the accumulators that are then read.
+template <int Pending, class... Accumulators>
+INLINE void wgmma_wait(Accumulators&... acc) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+  (fence_registers(acc), ...);
 }
 
-// Names a part of a SwizzledTile to wgmma.
+// wgmma's shared-memory matrix descriptor, for a part of a SwizzledTile.
 template <class Tile>
 class Descriptor {
  public:
   INLINE explicit Descriptor(const Tile& tile, int first_row = 0)
       : low(tile.box_address(first_row, 0) >> 4 | slab_stride >> 4 << 16) {}
 
-  // 32 bytes of each row.
+  // One step along K: 32 bytes of each row.
   INLINE u64 columns(int step) const {
     return at(32 * step / Tile::slab_bytes * slab_stride + 32 * step % Tile::slab_bytes);
   }
@@ -64,7 +66,7 @@ class Descriptor {
   const u32 low;
 };
 
-// Warpgroups trade registers. Each role must be one branch of a single if.
+// Moves registers from producer to consumer warpgroups. Each role must be one branch of one if.
 template <int Count>
 INLINE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));

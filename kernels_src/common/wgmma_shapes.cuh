@@ -3,7 +3,7 @@
 
 #include "numeric.cuh"
 
-// The sums after the first, of which a thread has N / 2.
+// The accumulators after the first, of which a thread has N / 2.
 #define UP_TO_16(F) F(1) F(2) F(3) F(4) F(5) F(6) F(7)
 #define UP_TO_32(F) UP_TO_16(F) F(8) F(9) F(10) F(11) F(12) F(13) F(14) F(15)
 #define UP_TO_48(F) UP_TO_32(F) F(16) F(17) F(18) F(19) F(20) F(21) F(22) F(23)
@@ -21,44 +21,44 @@
 #define UP_TO_240(F) UP_TO_224(F) F(112) F(113) F(114) F(115) F(116) F(117) F(118) F(119)
 #define UP_TO_256(F) UP_TO_240(F) F(120) F(121) F(122) F(123) F(124) F(125) F(126) F(127)
 
-#define SUM_TEXT(i) ", %" #i
-#define FLOAT_SUM(i) , "+f"(sums[i])
-#define INT_SUM(i) , "+r"(sums[i])
+#define ACC_TEXT(i) ", %" #i
+#define FLOAT_ACC(i) , "+f"(acc[i])
+#define INT_ACC(i) , "+r"(acc[i])
 
-#define ISSUE(n, types, first, others, flag, operands, ...)                     \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #flag ", 0;"                  \
-               "  wgmma.mma_async.sync.aligned.m64n" #n types                   \
-               "  {%0" UP_TO_##n(SUM_TEXT) "}, " operands "; }"                 \
-               : first(sums[0]) UP_TO_##n(others)                               \
+#define ISSUE(n, types, first, others, flag, operands, ...)                                        \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #flag ", 0;"                                     \
+               "  wgmma.mma_async.sync.aligned.m64n" #n types                                      \
+               "  {%0" UP_TO_##n(ACC_TEXT) "}, " operands "; }"                                    \
+               : first(acc[0]) UP_TO_##n(others)                                                   \
                : "r"(u32(add)), "l"(b), __VA_ARGS__, "n"(int(TransposeB)))
 
-#define TYPES(n, flag, operands, transposes, ...)                                                 \
-  if constexpr (same_type<T, f16>)                                                                \
-    ISSUE(n, "k16.f32.f16.f16", "+f", FLOAT_SUM, flag, operands ", 1, 1" transposes, __VA_ARGS__); \
-  else if constexpr (same_type<T, bf16>)                                                          \
-    ISSUE(n, "k16.f32.bf16.bf16", "+f", FLOAT_SUM, flag, operands ", 1, 1" transposes,            \
-          __VA_ARGS__);                                                                           \
-  else if constexpr (same_type<T, e4m3>)                                                          \
-    ISSUE(n, "k32.f32.e4m3.e4m3", "+f", FLOAT_SUM, flag, operands ", 1, 1", __VA_ARGS__);         \
-  else                                                                                            \
-    ISSUE(n, "k32.s32.s8.s8", "+r", INT_SUM, flag, operands, __VA_ARGS__)
+#define TYPES(n, flag, operands, transposes, ...)                                                  \
+  if constexpr (same_type<T, f16>)                                                                 \
+    ISSUE(n, "k16.f32.f16.f16", "+f", FLOAT_ACC, flag, operands ", 1, 1" transposes, __VA_ARGS__); \
+  else if constexpr (same_type<T, bf16>)                                                           \
+    ISSUE(n, "k16.f32.bf16.bf16", "+f", FLOAT_ACC, flag, operands ", 1, 1" transposes,             \
+          __VA_ARGS__);                                                                            \
+  else if constexpr (same_type<T, e4m3>)                                                           \
+    ISSUE(n, "k32.f32.e4m3.e4m3", "+f", FLOAT_ACC, flag, operands ", 1, 1", __VA_ARGS__);          \
+  else                                                                                             \
+    ISSUE(n, "k32.s32.s8.s8", "+r", INT_ACC, flag, operands, __VA_ARGS__)
 
-// After N come the numbers of the operands that follow the sums.
-#define SHAPE(n, flag, B, A0, A1, A2, A3, last)                                               \
-  if constexpr (2 * Count == n && same_type<A, u64>) {                                        \
-    TYPES(n, flag, "%" #A0 ", %" #B ", p", ", 0, %" #A1, "l"(a));                             \
-  } else if constexpr (2 * Count == n) {                                                      \
-    TYPES(n, flag, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", p", ", %" #last,       \
-          "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));                                            \
+// After N come the numbers of the operands that follow the accumulators.
+#define SHAPE(n, flag, B, A0, A1, A2, A3, last)                                                    \
+  if constexpr (2 * Count == n && same_type<A, u64>) {                                             \
+    TYPES(n, flag, "%" #A0 ", %" #B ", p", ", 0, %" #A1, "l"(a));                                  \
+  } else if constexpr (2 * Count == n) {                                                           \
+    TYPES(n, flag, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", p", ", %" #last,            \
+          "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w));                                                 \
   }
 
 namespace jc {
 
-// Starts sums (64 x N) = a (64 x 32 bytes) times the transpose of b (N x 32 bytes), plus the old
-// sums if `add`. `b` is a descriptor; `a` is one too, or a fragment in registers.
-template <class T, bool TransposeB = false, class Sum, int Count, class A>
-INLINE void wgmma(Sum (&sums)[Count], A a, u64 b, bool add) {
-  static_assert(Count % 8 == 0 && Count <= 128);
+// Starts acc (64 x N) = a (64 x 32 bytes) times the transpose of b (N x 32 bytes), plus the old
+// acc if `add`. `b` is a descriptor; `a` is one too, or a fragment in registers.
+template <class T, bool TransposeB = false, class Accumulator, int Count, class A>
+INLINE void wgmma(Accumulator (&acc)[Count], A a, u64 b, bool add) {
+  static_assert(Count % 8 == 0 && Count <= 128, "N must be a multiple of 16, up to 256");
   SHAPE(16, 8, 9, 10, 11, 12, 13, 14)
   SHAPE(32, 16, 17, 18, 19, 20, 21, 22)
   SHAPE(48, 24, 25, 26, 27, 28, 29, 30)

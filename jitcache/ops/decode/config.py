@@ -12,7 +12,7 @@ from ..sources import KERNELS_SRC
 _CONFIG = "jc::decode::Config<{dtype}, {kv_dtype}, {out_dtype}, {head_dim}, {rows}, {features}>"
 
 ATTENTION = Kernel(
-    KERNELS_SRC / "decode" / "decode.cu",
+    KERNELS_SRC / "attention/decode" / "decode.cu",
     f"jc::decode::attention<{_CONFIG}>",
     name="decode_attention",
     constants={
@@ -25,7 +25,7 @@ ATTENTION = Kernel(
 )
 
 APPEND = Kernel(
-    KERNELS_SRC / "decode" / "append.cu",
+    KERNELS_SRC / "attention/decode" / "append.cu",
     "jc::decode::append<{dtype}, {kv_dtype}>",
     name="append_kv",
     constants={"block": "jc::decode::append_threads", "channels": "jc::decode::append_channels"},

@@ -12,7 +12,7 @@ from ..sources import KERNELS_SRC
 _CONFIG = "jc::gemm::Config<{dtype}, {out_dtype}, {tokens}, {features}>"
 
 GEMM = Kernel(
-    KERNELS_SRC / "gemm" / "gemm.cu",
+    KERNELS_SRC / "moe/gemm/gemm.cu",
     f"jc::gemm::grouped<{_CONFIG}>",
     name="grouped_gemm",
     constants={
@@ -24,7 +24,7 @@ GEMM = Kernel(
 
 QUANTIZE_FP8, QUANTIZE_NVFP4 = (
     Kernel(
-        KERNELS_SRC / "gemm" / "quantize.cu",
+        KERNELS_SRC / "moe/formats" / "quantize.cu",
         f"jc::gemm::{entry}",
         constants={"block": "jc::gemm::quantize_threads"},
     )
@@ -32,7 +32,7 @@ QUANTIZE_FP8, QUANTIZE_NVFP4 = (
 )
 
 ARRANGE = Kernel(
-    KERNELS_SRC / "gemm" / "arrange.cu",
+    KERNELS_SRC / "moe/formats" / "arrange.cu",
     "jc::gemm::arrange<{dtype}, {from_nvfp4}>",
     name="arrange_tokens",
     constants={"block": "jc::gemm::arrange_threads"},

@@ -10,7 +10,7 @@ from ..sources import KERNELS_SRC
 MOST_RANKS = 256
 
 MERGE = Kernel(
-    KERNELS_SRC / "helix" / "merge.cu",
+    KERNELS_SRC / "attention/helix.cu",
     "jc::helix::merge<{dtype}, {batch}>",
     name="helix_merge",
     constants={"block": "jc::helix::threads"},

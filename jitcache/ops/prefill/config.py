@@ -15,7 +15,7 @@ _CONFIG = (
 )
 
 ATTENTION = Kernel(
-    KERNELS_SRC / "prefill" / "prefill.cu",
+    KERNELS_SRC / "attention/prefill" / "prefill.cu",
     f"jc::prefill::attention<{_CONFIG}>",
     name="prefill_attention",
     constants={
@@ -26,13 +26,13 @@ ATTENTION = Kernel(
 )
 
 PACK_MASK = Kernel(
-    KERNELS_SRC / "prefill" / "pack_mask.cu",
+    KERNELS_SRC / "attention/prefill" / "pack_mask.cu",
     "jc::prefill::pack_mask",
-    constants={"block": "jc::group_threads"},
+    constants={"block": "jc::warpgroup_threads"},
 )
 
 QUANTIZE = Kernel(
-    KERNELS_SRC / "prefill" / "quantize.cu",
+    KERNELS_SRC / "attention/prefill" / "quantize.cu",
     "jc::prefill::quantize<{dtype}, {out_dtype}>",
     name="quantize_blocks",
     constants={"block": "jc::prefill::quantize_threads"},

@@ -7,7 +7,7 @@ from ...kernel import Kernel
 from ..sources import KERNELS_SRC
 
 EXPAND = Kernel(
-    KERNELS_SRC / "tree_mask" / "expand.cu",
+    KERNELS_SRC / "attention/tree_mask.cu",
     "jc::tree_mask::expand",
     name="prepare_tree_mask",
     constants={"block": "jc::tree_mask::threads"},

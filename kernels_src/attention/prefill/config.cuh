@@ -1,0 +1,171 @@
+// What a prefill variant fixes at compile time, and what a block shares.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "../../common/features.cuh"
+#include "../../common/wgmma.cuh"
+#include "params.cuh"
+
+namespace jc::prefill {
+
+// What becomes of a K or V tile between its copy and its use.
+enum class Conversion { none, widen, transpose };
+
+// The types and tiles of K, or of V.
+template <class Stored, class Operand_, int Tokens, int Channels, Conversion How>
+struct KvTraits {
+  using Operand = Operand_;
+  using StoredType = Stored;
+  static constexpr Conversion conversion = How;
+  static constexpr bool converted = How != Conversion::none;
+  static constexpr int channels = ceil_div(Channels, 16) * 16;
+
+  using Copy = SwizzledTile<Stored, Tokens, Channels>;
+  using Tile =
+      typename Choose<How == Conversion::transpose, SwizzledTile<Operand, channels, Tokens>,
+                      SwizzledTile<Operand, Tokens, Channels>>::type;
+};
+
+// Every `class C` in this folder is one of these.
+template <class Query_, class Key, class Value, class Output_, int HeadDim, int ValueDim,
+          int Consumers, int TileKv, class Features>
+struct Config {
+  static constexpr bool softcap = Features::template has<SoftCap>;
+  static constexpr bool alibi = Features::template has<Alibi>;
+  static constexpr bool sinks = Features::template has<Sinks>;
+  static constexpr bool stats = Features::template has<Stats>;
+  static constexpr bool custom_mask = Features::template has<CustomMask>;
+  static constexpr bool block_scales = Features::template has<BlockScales>;
+
+  using Query = Query_;
+  using Output = Output_;
+  static constexpr int value_dim = ValueDim;
+  static constexpr int consumers = Consumers;  // warpgroups
+  static constexpr int tile_q = consumers * warpgroup_rows, tile_kv = TileKv;
+  static constexpr int threads = (consumers + 1) * warpgroup_threads;
+
+  // K is multiplied in Q's type. V is in e4m3 where both are narrow and the registers hold the
+  // second set of accumulators that this needs, and else in 16 bits.
+  static constexpr bool fp8_weights =
+      sizeof(Query) == 1 && same_type<Value, e4m3> && ValueDim <= 128;
+  static constexpr bool v_as_stored = sizeof(Value) == 2 || fp8_weights;
+  using QTile = SwizzledTile<Query, tile_q, HeadDim>;
+  using K = KvTraits<Key, Query, tile_kv, HeadDim,
+                     same_type<Key, Query> ? Conversion::none : Conversion::widen>;
+  using V = KvTraits<Value, typename Choose<v_as_stored, Value, f16>::type, tile_kv, ValueDim,
+                     fp8_weights   ? Conversion::transpose
+                     : v_as_stored ? Conversion::none
+                                   : Conversion::widen>;
+  static constexpr bool integer_scores = same_type<Query, i8>;
+  static constexpr int score_steps = ceil_div(HeadDim * sizeof(Query), 32);
+  static constexpr int value_steps = tile_kv * sizeof(typename V::Operand) / 32;
+
+  static constexpr int producer_registers = consumers == 2 ? 40 : 32;
+  static constexpr int consumer_registers = consumers == 2 ? 232 : 160;
+
+  // Q stays in registers where they have room, which spares shared memory's bandwidth.
+  static constexpr int acc_registers =
+      tile_kv / 2 + 4 * value_steps + (1 + fp8_weights) * V::channels / 2;
+  static constexpr int other_registers =
+      40 + 16 * (softcap || alibi || custom_mask || block_scales) + 32 * integer_scores;
+  static constexpr bool q_in_registers =
+      acc_registers + 4 * score_steps + other_registers <= consumer_registers;
+
+  // K and V get two stages. What is left goes to a second stage for Q, and then to more of them.
+  static constexpr int room = block_shared_bytes - 1024 - sizeof(QTile);
+  static constexpr int tile_bytes = sizeof(typename K::Tile) + sizeof(typename V::Tile);
+  static constexpr int copy_bytes =
+      K::converted * sizeof(typename K::Copy) + V::converted * sizeof(typename V::Copy);
+  static constexpr int copy_stages = room >= 2 * (tile_bytes + copy_bytes) ? 2 : 1;
+  static constexpr int spare = room - 2 * tile_bytes - copy_stages * copy_bytes;
+  static constexpr int q_stages = !q_in_registers && spare >= int(sizeof(QTile)) ? 2 : 1;
+  static constexpr int stages =
+      clamp(2 + (spare - (q_stages - 1) * int(sizeof(QTile))) / tile_bytes, 2, 4);
+
+  static_assert(consumers == 2 || consumers == 3, "registers are divided for 2 or 3 consumers");
+  static_assert(spare >= 0, "Q and two stages of K and V must fit in shared memory");
+  static_assert(!custom_mask || tile_kv % 64 == 0, "a packed mask has tiles of 64 keys");
+};
+
+// One head's attention for a tile of one request's queries.
+struct WorkTile {
+  int request, head;  // the request is -1 when all is done
+  Lengths::Span q;
+  int first_query, first_position;
+  int kv_start;
+  int valid_begin, valid_end;  // keys outside these are no input, and may be NaN
+  int first_key, last_key;     // where its lowest and highest tiles of keys start
+
+  template <class C>
+  INLINE bool has_only_valid_keys(int key) const {
+    return valid_begin <= key && key + C::tile_kv <= valid_end;
+  }
+};
+
+constexpr int converter_warps = 2;
+
+template <class C, class H, bool = H::converted>
+struct Buffers {
+  static constexpr int copy_stages = C::stages;
+  typename H::Tile tiles[C::stages];
+};
+
+template <class C, class H>
+struct Buffers<C, H, true> {
+  static constexpr int copy_stages = C::copy_stages;
+  typename H::Tile tiles[C::stages];
+  typename H::Copy copies[copy_stages];
+};
+
+// A KV tile's block scales. The output accumulators are kept in units of V's latest scale.
+struct TileScales {
+  float k, unit;
+  float change;  // the unit before, over this one
+};
+
+// `ready` hands tiles to the consumers. `copied` hands them to the converters, if they need any.
+template <class C, class H>
+struct Rings {
+  Pipeline<C::stages> ready;
+  Pipeline<Buffers<C, H>::copy_stages> copied;
+  TileScales scales[C::stages];  // they travel with K
+
+  INLINE void init() {
+    ready.init(1, 4 * C::consumers);
+    copied.init(1, converter_warps);
+  }
+};
+
+template <class C>
+struct Shared {
+  typename C::QTile q[C::q_stages];
+  Buffers<C, typename C::K> k;
+  Buffers<C, typename C::V> v;
+  Pipeline<C::q_stages> q_ring;
+  Rings<C, typename C::K> k_rings;
+  Rings<C, typename C::V> v_rings;
+  WorkTile work_tiles[4];
+  Pipeline<4> work_ring;
+
+  // Every warp but the scheduler's reads each work tile.
+  INLINE void init() {
+    q_ring.init(1, 4 * C::consumers);
+    k_rings.init();
+    v_rings.init();
+    work_ring.init(1, C::threads / warp_size - 1);
+  }
+
+  template <class Visit>
+  INLINE void for_each_work_tile(Visit visit) {
+    for (Pipeline<4>::Cursor at;; at.advance()) {
+      work_ring.wait(at);
+      if (work_tiles[at.stage].request < 0) return;
+      visit(work_tiles[at.stage]);
+      work_ring.release(at);
+    }
+  }
+};
+
+}  // namespace jc::prefill

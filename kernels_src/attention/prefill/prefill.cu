@@ -1,0 +1,40 @@
+// Prefill attention: many queries of each request, over K and V of any layout.
+//
+// A persistent, warp-specialised kernel. A block has two or three consumer warpgroups, and one of
+// loaders and converters. docs/prefill-design.md derives the design.
+#include "attend.cuh"
+#include "convert.cuh"
+#include "load.cuh"
+
+namespace jc::prefill {
+
+template <class C>
+__global__ void __launch_bounds__(C::threads, 1)
+attention(const __grid_constant__ KvCache cache, const __grid_constant__ Params params) {
+  static_assert(sizeof(Shared<C>) <= block_shared_bytes, "the tiles do not fit in shared memory");
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
+  const int warp = warp_id();
+
+  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == warp_size) {
+    params.q_map.prefetch();
+    cache.k_map.prefetch();
+    cache.v_map.prefetch();
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  if (warp < 4 * C::consumers) {
+    grow_registers<C::consumer_registers>();
+    Consumer<C>(params, shared, warp / 4).run();
+  } else {
+    shrink_registers<C::producer_registers>();
+    if (warp % 4 == 0) schedule_and_load_keys(cache, params, shared);
+    else if (warp % 4 == 1) load_values(cache, params, shared);
+    else convert(shared);
+  }
+}
+
+}  // namespace jc::prefill

@@ -1,0 +1,104 @@
+// The online softmax of a consumer thread's two rows, and the epilogue that stores them.
+#pragma once
+
+#include "../online_softmax.cuh"
+#include "logits.cuh"
+
+namespace jc::prefill {
+
+template <class C>
+using Accumulators = float[C::V::channels / 2];
+
+template <class C>
+class RowSoftmax {
+  static constexpr int count = C::tile_kv / 2;
+
+  // e4m3 weights are multiplied by 2^8, to use the type's range.
+  static constexpr float weight_shift = C::fp8_weights ? 8 : 0;
+  // Unless the true maximum is needed, weights may grow to 2^6 before the output is rescaled.
+  static constexpr float rescale_threshold = C::fp8_weights || C::stats ? 0 : 6;
+
+ public:
+  struct Rescale {
+    bool needed;
+    float factors[2];
+  };
+
+  // Turns `x` times `scale` into weights. Returns how to rescale the output accumulators.
+  INLINE Rescale exponentiate(float (&x)[count], float scale, TileScales scales) {
+    float largest[2][2] = {{x[0], x[1]}, {x[2], x[3]}};
+#pragma unroll
+    for (int i = 4; i < count; ++i)
+      largest[row_half_of(i)][i % 2] = fmaxf(largest[row_half_of(i)][i % 2], x[i]);
+    float maxima[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      maxima[r] = fmaxf(largest[r][0], largest[r][1]) * scale - weight_shift;
+
+    const auto grows = [&](int r) { return maxima[r] > softmax[r].max + rescale_threshold; };
+    Rescale rescale{bool(__any_sync(whole_warp, grows(0) || grows(1))), {1, 1}};
+    if (rescale.needed)
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        maxima[r] = max_of_lanes<1, 4>(maxima[r]);
+        rescale.factors[r] = softmax[r].raise(grows(r) ? maxima[r] : lowest_float);
+      }
+#pragma unroll
+    for (int i = 0; i < count; ++i) x[i] = softmax[row_half_of(i)].add(x[i] * scale);
+    if constexpr (!C::block_scales) return rescale;
+    unit = scales.unit;
+    return {true, {rescale.factors[0] * scales.change, rescale.factors[1] * scales.change}};
+  }
+
+  INLINE void store(const Params& params, const WorkTile& work, const Accumulators<C>& acc) {
+    const float scale = params.out_scale.get() * (C::block_scales ? unit : params.v_scale.get());
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      OnlineSoftmax total = softmax[r];
+      total.sum = sum_of_lanes<1, 4>(total.sum);
+      const int query = work.first_query + own_row() + 8 * r, token = work.q.start + query;
+      const bool exists = query < work.q.extent, padding = query >= work.q.length;
+      if (padding) total = OnlineSoftmax::empty();
+
+      auto* out = static_cast<typename C::Output*>(params.out) + token * params.out_strides.token +
+                  work.q.row * params.out_strides.row + work.head * params.out_strides.head;
+      const float mean = C::sinks ? total.normaliser(params.sinks[work.head]) : total.normaliser();
+      store_row(out, exists, padding, acc, r, scale * mean);
+      if (C::stats && exists && fragment_column() == 0)
+        params.stats[(i64(work.q.row) * params.q.max_tokens + token) * params.heads + work.head] =
+            OnlineSoftmax{total.max + weight_shift, total.sum * exp2f(-weight_shift)}.statistics();
+    }
+  }
+
+ private:
+  // Of each 16 channels a lane stores four neighbours, so that a row's lanes fill a sector.
+  static INLINE void store_row(typename C::Output* out, bool exists, bool padding,
+                               const Accumulators<C>& acc, int r, float f) {
+    using Two = Pair<typename C::Output>;
+    using Four = jc::Four<typename C::Output>;
+    const int lane = lane_id() % 4;
+#pragma unroll
+    for (int first = 0; first < C::V::channels; first += 16) {
+      const auto two = [&](int a, int b) -> Two {
+        const float* own = &acc[first / 2 + 2 * r];
+        return padding ? 0 : pack<typename C::Output>(own[a] * f, own[b] * f);
+      };
+      Four four{two(0, 4), two(1, 5)};  // with e4m3 weights, transposing V has put them in order
+      int channel = first + 4 * lane;
+      if constexpr (!C::fp8_weights) {
+        const Two early = two(0, 1), late = two(4, 5);
+        const Two traded = __shfl_xor_sync(whole_warp, lane % 2 ? early : late, 1);
+        four = lane % 2 ? Four{traded, late} : Four{early, traded};
+        channel = first + lane % 2 * 8 + lane / 2 * 4;
+      }
+      if (exists && (first + 16 <= C::value_dim || channel < C::value_dim))
+        *reinterpret_cast<Four*>(out + channel) = four;
+    }
+  }
+
+  // The maxima are the rows'. The sums are this lane's part, until `store` adds them up.
+  OnlineSoftmax softmax[2] = {OnlineSoftmax::empty(), OnlineSoftmax::empty()};
+  float unit = 0;
+};
+
+}  // namespace jc::prefill

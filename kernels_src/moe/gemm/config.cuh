@@ -1,0 +1,85 @@
+// What a GEMM variant fixes at compile time, and what a block shares.
+#pragma once
+
+#include "../../common/features.cuh"
+#include "../formats/block_fp8.cuh"
+#include "../formats/nvfp4.cuh"
+#include "../formats/plain.cuh"
+
+namespace jc::gemm {
+
+// Every `class C` in moe/ is one of these.
+template <class Input_, class Output_, int Tokens, class Features>
+struct Config {
+  static constexpr bool tokens_on_n = Features::template has<TokensOnN>;
+  static constexpr bool paired = Features::template has<Paired>;
+  static constexpr bool routed = Features::template has<Routed>;
+  static constexpr bool gated = Features::template has<Gated>;
+
+  using Input = Input_;
+  using Output = Output_;
+  using Format = typename Choose<
+      Features::template has<Nvfp4>, Nvfp4Format<Input>,
+      typename Choose<Features::template has<BlockScales>, BlockFp8Format<Input>,
+                      PlainFormat<Input>>::type>::type;
+  static constexpr bool scales_output = Format::block_scales && same_type<Output, e4m3>;
+  static constexpr int threads = consumer_threads + warpgroup_threads;
+
+  // The two blocks of a pair take neighbouring tiles of tokens, and each copies half of W for both.
+  static constexpr int cluster = paired ? 2 : 1;
+  static constexpr int tokens = Tokens;
+  static constexpr int parts = gated || Format::widens_weights || !tokens_on_n ? 2 : 1;
+  static constexpr int out_parts = gated ? 1 : parts;
+  static constexpr int part_acc = (tokens_on_n ? tokens : part_rows) / 2;  // of one thread
+  static constexpr int own_tokens = tokens_on_n ? part_acc / 2 : 2;        // that they belong to
+
+  static constexpr int tile_k = Format::tile_k;
+  using XTile = SwizzledTile<Input, tokens, tile_k>;
+  using WTile = SwizzledTile<u8, parts * part_rows, 128>;
+
+  // What TMA cannot copy, all four producer warps do.
+  static constexpr bool threads_copy = routed || Format::block_scales;
+  static constexpr int producer_warps = threads_copy ? 4 : 1;
+
+  static constexpr int stage_bytes =
+      sizeof(XTile) + sizeof(WTile) + WTile::rows * Format::row_scale_bytes;
+  static constexpr int ring_bytes = (tokens_on_n && tokens <= 64 ? 160 : 200) * 1024;
+  static constexpr int stages = clamp(ring_bytes / stage_bytes, 2, 8);
+
+  static_assert(tokens_on_n || tokens == 2 * warpgroup_rows, "M is two warpgroups' rows");
+  static_assert(!tokens_on_n || !paired, "pairs of blocks have the tokens on M");
+  static_assert(tokens_on_n || !Format::widens_weights, "only wgmma's M side can be in registers");
+};
+
+// A warp's 16 tokens of the output are staged for TMA in two of these, in turns.
+template <class C>
+using OutTile = SwizzledTile<typename C::Output, 16, 128 / sizeof(typename C::Output)>;
+
+template <class C>
+struct Shared {
+  typename C::XTile x[C::stages];
+  typename C::WTile w[C::stages];
+  OutTile<C> out[C::tokens_on_n ? 1 : consumer_warps][2];
+  static constexpr bool has_row_scales = C::Format::row_scale_bytes > 0;
+  u8 row_scales[has_row_scales ? C::stages : 1][has_row_scales ? C::WTile::rows : 1][16];
+  struct alignas(8) Scales {
+    float x[C::tokens], w[2];
+  } scales[C::stages];
+  float magnitudes[C::tokens_on_n ? C::tokens : 1][consumer_warps];
+  Pipeline<C::stages> ring;
+  WorkTile work_tiles[2];
+  Pipeline<2> work_ring;
+
+  using Cursor = typename Pipeline<C::stages>::Cursor;
+
+  INLINE void init() {
+    ring.init(1 + C::threads_copy * warpgroup_threads, C::cluster * consumer_warps);
+    work_ring.init(1, consumer_warps);
+  }
+
+  INLINE void release(Cursor at) {
+    if constexpr (C::paired) ring.release_in_cluster(at, C::cluster); else ring.release(at);
+  }
+};
+
+}  // namespace jc::gemm
