@@ -70,7 +70,11 @@ class LogitTransform {
 
   // Most tiles need none of this, and pass it in one branch.
   INLINE void flip_and_mask(float (&x)[count], int key, bool negative) const {
-    const int column = key + fragment_column(), position = first_of_warp + fragment_row();
+    const int column = key + fragment_column();
+    int position = first_of_warp + fragment_row();
+    // These variants would spill if the bounds were hoisted out of the mainloop.
+    if constexpr (C::fp8_weights && (C::integer_scores || C::stats))
+      asm volatile("" : "+r"(position));
     if (negative) each(x, [](float value, int) { return -value; });
     if (key > unmasked_until) {
       const int ends[] = {params.band.end(position, kv_len) - column,

@@ -17,6 +17,8 @@ class RowSoftmax {
   static constexpr float weight_shift = C::fp8_weights ? 8 : 0;
   // Unless the true maximum is needed, weights may grow to 2^6 before the output is rescaled.
   static constexpr float rescale_threshold = C::fp8_weights || C::stats ? 0 : 6;
+  // Below this a maximum's rounding error is at most 1/8, which the weights' types have room for.
+  static constexpr float large_logit = 0x1p22f;
 
  public:
   struct Rescale {
@@ -33,18 +35,26 @@ class RowSoftmax {
     float maxima[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r)
-      maxima[r] = fmaxf(largest[r][0], largest[r][1]) * scale - weight_shift;
+      maxima[r] = shifted_logit(fmaxf(largest[r][0], largest[r][1]), scale);
 
     const auto grows = [&](int r) { return maxima[r] > softmax[r].max + rescale_threshold; };
-    Rescale rescale{bool(__any_sync(whole_warp, grows(0) || grows(1))), {1, 1}};
-    if (rescale.needed)
+    const bool rare = grows(0) | grows(1) | may_be_large(0) | may_be_large(1);
+    Rescale rescale{bool(__any_sync(whole_warp, rare)), {1, 1}};
+    float offsets[2] = {softmax[0].max, softmax[1].max};
+    if (rescale.needed) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         maxima[r] = max_of_lanes<1, 4>(maxima[r]);
         rescale.factors[r] = softmax[r].raise(grows(r) ? maxima[r] : lowest_float);
+        offsets[r] = softmax[r].max;
       }
+      if (__any_sync(whole_warp, is_large(0) | is_large(1))) subtract_large(x, scale, offsets);
+    }
 #pragma unroll
-    for (int i = 0; i < count; ++i) x[i] = softmax[row_half_of(i)].add(x[i] * scale);
+    for (int i = 0; i < count; ++i) {
+      x[i] = fast_exp2(fmaf(x[i], scale, -offsets[row_half_of(i)]));
+      softmax[row_half_of(i)].sum += x[i];
+    }
     if constexpr (!C::block_scales) return rescale;
     unit = scales.unit;
     return {true, {rescale.factors[0] * scales.change, rescale.factors[1] * scales.change}};
@@ -71,6 +81,28 @@ class RowSoftmax {
   }
 
  private:
+  static INLINE float shifted_logit(float x, float scale) {
+    return C::fp8_weights ? fmaf(x, scale, -weight_shift) : __fmul_rn(x, scale);
+  }
+
+  // The first is one instruction, and also holds for a row that has seen no key yet.
+  INLINE bool may_be_large(int r) const { return fabsf(softmax[r].max) >= large_logit; }
+  INLINE bool is_large(int r) const { return may_be_large(r) && softmax[r].max != lowest_float; }
+
+  // The exponent's fused multiply-add subtracts a rounded maximum from an exact product. For large
+  // logits that rounding error alone would overflow the weights. So in such rows each logit is
+  // rounded as the maximum was, and the maximum is subtracted here.
+  INLINE void subtract_large(float (&x)[count], float scale, float (&offsets)[2]) const {
+    const float inverse = __fdividef(1, scale);
+#pragma unroll
+    for (int i = 0; i < count; ++i)
+      if (const int r = row_half_of(i); is_large(r))
+        x[i] = (shifted_logit(x[i], scale) - softmax[r].max) * inverse;
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      if (is_large(r)) offsets[r] = -weight_shift;
+  }
+
   // Of each 16 channels a lane stores four neighbours, so that a row's lanes fill a sector.
   static INLINE void store_row(typename C::Output* out, bool exists, bool padding,
                                const Accumulators<C>& acc, int r, float f) {
