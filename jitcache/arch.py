@@ -8,7 +8,7 @@ from .errors import UsageError
 _SPELLING = re.compile(r"(?:sm_?)?([1-9]\d?)\.?(\d)([af]?)", re.ASCII)
 
 
-# Jetson and DRIVE chips. Other chips do not run their cubins, and they belong to no `f` family.
+# Jetson and DRIVE chips. They run only their own cubins, and no other chip runs those.
 _TEGRA = {(5, 3), (6, 2), (7, 2), (8, 7), (8, 8), (10, 1)}
 
 
@@ -42,13 +42,12 @@ def stand_ins(arch: str) -> tuple[str, ...]:
 def compatible_archs(major: int, minor: int) -> tuple[str, ...]:
     """Return the targets whose cubins run on a device of this compute capability, best first.
 
-    An `a` target runs on its own chip alone. Plain and `f` targets also run on later minors.
+    An `a` target runs on its own chip alone. Plain and `f` targets also run on later minors,
+    except on Tegra chips, for which NVIDIA promises no binary compatibility.
     """
     archs = [f"sm_{major}{minor}a"] if major >= 9 else []
     suffixes = ("f", "") if major >= 10 else ("",)
-    for older in range(minor, -1, -1):
+    for older in [minor] if (major, minor) in _TEGRA else range(minor, -1, -1):
         if older == minor or (major, older) not in _TEGRA:
             archs += (f"sm_{major}{older}{suffix}" for suffix in suffixes)
-        if (major, minor) in _TEGRA:
-            suffixes = ("",)
     return tuple(archs)

@@ -67,6 +67,17 @@ def describe_array(value: Any, stream: int | None = None) -> Array:
     return _from_cuda_interface(value.__cuda_array_interface__, stream)
 
 
+def may_name_a_stream(value: object) -> bool:
+    """Whether this is an array that only DLPack or the CUDA array interface describes."""
+    return is_array(value) and not is_torch_tensor(type(value)) and not is_cupy_array(type(value))
+
+
+def wait_for(array: Any, stream: int) -> None:
+    """Order `stream` after the array's own, except in a graph capture, which runs nothing yet."""
+    if not stream or driver.capture_id(stream) is None:
+        describe_array(array, stream)
+
+
 def _from_dlpack(value: Any, stream: int | None) -> Array:
     on_gpu = value.__dlpack_device__()[0] in _DLPACK_GPU
     ordered = {"stream": -1 if stream is None else stream or _LEGACY_STREAM} if on_gpu else {}

@@ -11,7 +11,7 @@ from typing import Any
 from ..cubin import Argument
 from ..dtypes import DType, find_dtype
 from ..errors import UsageError
-from .arrays import describe_array, is_array
+from .arrays import describe_array, is_array, may_name_a_stream, wait_for
 from .tensormap import TensorMap
 
 _SAME_AS = {"long": "int64", "unsigned long": "uint64"}
@@ -162,6 +162,8 @@ class Struct(Converter):
             data = bytes(value)
             if value.device is not None:
                 _check_device(value.device, device)
+            if may_name_a_stream(value.array):
+                wait_for(value.array, stream)
         else:
             try:
                 data = memoryview(value).tobytes()

@@ -1,6 +1,7 @@
 """The CUDA driver: loaded on first use, with its failures as exceptions."""
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
@@ -28,6 +29,16 @@ def api() -> Any:
             "to compile or look up without one, pass arch="
         )
     return driver
+
+
+@cache
+def c_function(name: str) -> Callable[..., int]:
+    """Return a function of the driver itself, for arguments that cuda-python converts too slowly.
+
+    It must not block, since it keeps the GIL. Pass pointers as ctypes objects.
+    """
+    api()
+    return getattr(ctypes.PyDLL("libcuda.so.1"), name)  # type: ignore[no-any-return]
 
 
 def failure(status: Any, doing: str) -> DriverError:

@@ -5,7 +5,8 @@ No framework is imported here: one counts only if the program has imported it.
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from operator import index
 from typing import Any
 
@@ -92,9 +93,14 @@ def _torch_on_gpu() -> Any:
     return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
+@cache
+def _torch_internals() -> Any:
+    """It imports torch, so this is only for a program that already has."""
+    return import_module(".torch_internals", __package__)
+
+
 def _torch_stream_getter() -> Callable[[int], int]:
-    """Return what torch.cuda.current_stream calls, at a twentieth of its cost."""
-    return getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", lambda device: 0)
+    return _torch_internals().current_stream  # type: ignore[no-any-return]
 
 
 def _cupy_stream(device: int) -> int:

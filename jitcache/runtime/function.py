@@ -10,12 +10,14 @@ from ..cubin import Cubin
 from ..errors import UsageError
 from . import driver
 from .arguments import ArgumentBuffer, Signature
+from .arrays import may_name_a_stream, wait_for
 from .frameworks import current_device, device_getter, stream_getter, stream_handle
 from .launcher import write_launcher
-from .module import Dims, Module
+from .module import Dims, LaunchShape, Module
+from .prepared import PreparedLaunch
+from .tensormap import TensorMap
 
 _MAX_CONFIGS = 4096
-_SHAPE = ("grid", "block", "smem", "cluster", "pdl", "cooperative")
 
 
 class BoundLaunch(Protocol):
@@ -57,7 +59,7 @@ class Function(partial[None]):
         self._configs: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self._thread = threading.local()
         self._use(self._first_launch)
-        self.cubin: Cubin = find([arch]) if arch else self._module(current_device()).cubin
+        self.cubin: Cubin = find([arch]) if arch else self.load_on(current_device()).cubin
         """The cubin for the architecture or device that the function was made for."""
 
     def __get__(self, *_: object) -> Self:
@@ -93,24 +95,35 @@ class Function(partial[None]):
             cooperative: Allow grid-wide synchronisation.
             device: By default that of the torch or CuPy arguments, or else the current one.
         """
-        buffer, shape = self._signature.new_buffer(), (grid, block, smem, cluster, pdl, cooperative)
-        gpu, first = self._pack(buffer, args, device, stream)
-        module, get_stream = self._module(gpu), stream_getter(map(type, args))
-        configs = {first: module.configure(first, *shape)}
-        driver_launch, handle, table = driver.api().cuLaunchKernelEx, module.handle, buffer.table
+        buffer = self._signature.new_buffer()
+        gpu, given = self._pack(buffer, args, device, stream)
+        shape = LaunchShape(grid, block, smem, cluster, pdl, cooperative)
+        run = PreparedLaunch(partial(self.load_on, gpu), buffer, shape).run
+        get_stream = stream_getter(map(type, args))
+        arrays = (it.array if isinstance(it, TensorMap) else it for it in args)
+        foreign = [it for it in arrays if may_name_a_stream(it)]
 
-        def launch(*, stream: object = None if stream is None else first) -> None:
+        def launch(*, stream: object = None if stream is None else given) -> None:
             queue = get_stream(gpu) if stream is None else stream_handle(stream)
-            try:
-                config = configs[queue]
-            except KeyError:
-                config = configs[queue] = module.configure(queue, *shape)
-            (status,) = driver_launch(config, handle, table, 0)
-            if status:
-                self._launch_carefully(buffer, status, gpu, queue, shape)
+            for array in foreign:
+                wait_for(array, queue)
+            run(queue)
 
         vars(launch)["keeps_alive"] = (args, stream)
         return launch
+
+    def load_on(self, device: int) -> Module:
+        """Return the kernel as it is loaded on a device, from the cubin for that device."""
+        if device not in self._cubins:
+            archs = compatible_archs(*driver.capability(device))
+            cubin = self.cubin if self._arch else self._find(archs)
+            if self._cubins and _parameters(cubin) != _parameters(self.cubin):
+                raise UsageError(
+                    f"{cubin.name} has other parameters for {cubin.arch} than for "
+                    f"{self.cubin.arch}: specialize it while device {device} is current"
+                )
+            self._cubins[device] = cubin
+        return Module(self._cubins[device], device)
 
     def _first_launch(self, /, *args: Any, **keywords: Any) -> None:
         self._switch_launcher(args)(*args, **keywords)
@@ -149,9 +162,10 @@ class Function(partial[None]):
         launcher = self._switch_launcher(args)
         if launcher is tried:
             buffer = self._thread.buffer
-            self._launch_carefully(buffer, status, *self._pack(buffer, args, device, stream), shape)
+            gpu, queue = self._pack(buffer, args, device, stream)
+            self.load_on(gpu).launch_carefully(buffer.table, status, queue, LaunchShape(*shape))
         else:
-            launcher(*args, device=device, stream=stream, **dict(zip(_SHAPE, shape, strict=True)))
+            launcher(*args, device=device, stream=stream, **LaunchShape(*shape)._asdict())
 
     def _pack(
         self, buffer: ArgumentBuffer, args: tuple[Any, ...], device: int | None, stream: object
@@ -165,24 +179,8 @@ class Function(partial[None]):
         self._signature.pack(buffer.data, args, device, queue)
         return device, queue
 
-    def _launch_carefully(
-        self, buffer: ArgumentBuffer, status: Any, device: int, stream: int, shape: tuple[Any, ...]
-    ) -> None:
-        """Launch under the right context, or raise for the `status` of an attempt that had it.
-
-        The driver refuses a kernel's handle under a context that is not its own. Relying on that
-        spares each launch the question of which context is current.
-        """
-        module = self._module(device)
-        config = module.configure(stream, *shape)
-        if status is None or status.name in driver.WRONG_CONTEXT:
-            with driver.context_on(device):
-                (status,) = driver.api().cuLaunchKernelEx(config, module.handle, buffer.table, 0)
-        if status:
-            raise module.launch_failure(status, config)
-
     def _configure(self, context: int | None, device: int, *rest: Any) -> tuple[Any, Any]:
-        module = self._module(device)
+        module = self.load_on(device)
         entry = (module.configure(*rest), module.handle)
         if len(self._configs) >= _MAX_CONFIGS:
             self._configs.clear()
@@ -191,12 +189,10 @@ class Function(partial[None]):
             self._configs[context, device, *rest] = entry
         return entry
 
-    def _module(self, device: int) -> Module:
-        if device not in self._cubins:
-            archs = compatible_archs(*driver.capability(device))
-            self._cubins[device] = self.cubin if self._arch else self._find(archs)
-        return Module(self._cubins[device], device)
-
     @cached_property
     def _signature(self) -> Signature:
         return Signature(self.cubin)
+
+
+def _parameters(cubin: Cubin) -> list[tuple[str, int]]:
+    return [(argument.type, argument.size) for argument in cubin.signature]

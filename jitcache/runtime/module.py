@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from operator import index
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..arch import compatible_archs
 from ..cubin import Cubin
@@ -14,14 +14,24 @@ from .versions import load_failure
 
 Dims = int | Sequence[int]
 
+MAX_GRID = (2**31 - 1, 65535, 65535)
+
 _DEFAULT_SMEM_LIMIT = 48 * 1024
 _PORTABLE_CLUSTER = 8
-_MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_CLUSTER = (16, 16, 16)
 
 # By cubin key and context id. Nothing is unloaded, because a CUDA graph may still hold the kernel.
 _handles: dict[tuple[str, int], Any] = {}
+
+
+class LaunchShape(NamedTuple):
+    grid: Dims
+    block: Dims | None = None
+    smem: int | None = None
+    cluster: Dims | None = None
+    pdl: bool = False
+    cooperative: bool = False
 
 
 class Module:
@@ -59,7 +69,7 @@ class Module:
         cu, constants = driver.api(), self.cubin.constants
         config = cu.CUlaunchConfig()
         config.hStream = stream
-        grid = self._dims("grid", grid, _MAX_GRID)
+        grid = self._dims("grid", grid, MAX_GRID)
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         block = self._dims("block", constants.get("block") if block is None else block, _MAX_BLOCK)
         config.blockDimX, config.blockDimY, config.blockDimZ = block
@@ -80,14 +90,27 @@ class Module:
             config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
-    def leave_room_for_next_kernel(self) -> None:
-        """Run with all of an SM's shared memory, and not the part that this kernel could use.
+    def prefer_max_carveout(self) -> None:
+        """Run with all of an SM's shared memory, and not only the part that this kernel could use.
 
         The split with L1 changes only on an idle SM, so a dependent launch may otherwise not fit.
         """
         self._set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
 
-    def launch_failure(self, status: Any, config: Any) -> Error:
+    def launch_carefully(self, table: int, status: Any, stream: int, shape: LaunchShape) -> None:
+        """Launch under the right context, or raise for the `status` of an attempt that had it.
+
+        The driver refuses a kernel's handle under a context that is not its own. Relying on that
+        spares each launch the question of which context is current.
+        """
+        config = self.configure(stream, *shape)
+        if status is None or status.name in driver.WRONG_CONTEXT:
+            with driver.context_on(self.device):
+                (status,) = driver.api().cuLaunchKernelEx(config, self.handle, table, 0)
+        if status:
+            raise self._launch_failure(status, config)
+
+    def _launch_failure(self, status: Any, config: Any) -> Error:
         cu = driver.api()
         threads = config.blockDimX * config.blockDimY * config.blockDimZ
         name = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
@@ -96,7 +119,7 @@ class Module:
             return UsageError(f"{self}: block has {threads} threads, and it allows at most {most}")
         return driver.failure(status, f"launching {self}")
 
-    def _dims(self, name: str, value: Any, most: tuple[int, int, int]) -> tuple[int, int, int]:
+    def _dims(self, name: str, value: Any, limits: tuple[int, int, int]) -> tuple[int, int, int]:
         try:
             dims = [*map(index, value)] if isinstance(value, Sequence) else [index(value)]
         except TypeError:
@@ -104,8 +127,8 @@ class Module:
         if not 1 <= len(dims) <= 3:
             raise UsageError(f"{self}: {name} must be one to three integers, not {value!r}")
         x, y, z, *_ = *dims, 1, 1
-        if not (0 < x <= most[0] and 0 < y <= most[1] and 0 < z <= most[2]):
-            raise UsageError(f"{self}: {name}={value!r} must lie between 1 and {most}")
+        if not (0 < x <= limits[0] and 0 < y <= limits[1] and 0 < z <= limits[2]):
+            raise UsageError(f"{self}: {name}={value!r} must lie between 1 and {limits}")
         return x, y, z
 
     def _allow_smem(self, smem: Any) -> int:

@@ -2,8 +2,9 @@
 
 import ctypes
 import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from operator import index
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,8 @@ from .frameworks import current_device
 _SWIZZLES = (0, 32, 64, 128)  # in the order of the driver's enums
 _PROMOTIONS = (0, 64, 128, 256)
 _MAX_BOX_BYTES = 228 * 1024
+_MAX_SIZE = 2**31  # as CUDA 13.5's cuda.h has it; 12.9's says 2^32, which no coordinate reaches
+_BLACKWELL = (10, 11, 12)
 
 # Types that the copy converts float32 data to. Any type that the driver lacks moves as raw bits.
 _CONVERSIONS = ("float32_ftz", "tfloat32", "tfloat32_ftz")
@@ -73,7 +76,8 @@ class TensorMap:
         l2_promotion: int = 128,
         oob_fill: Literal["zero", "nan"] = "zero",
     ) -> None:
-        self._array = array  # keeps the memory alive
+        self.array = array
+        """What the map describes, which it keeps alive."""
         self._on_host = False
         self.device: int | None = None
         """The array's GPU, if it is known."""
@@ -106,22 +110,26 @@ class TensorMap:
     def __bytes__(self) -> bytes:
         """The driver's 128 bytes, for a map that goes inside a struct."""
         if self._encoded is None:
-            if self._on_host:
-                raise UsageError("TensorMap: the array is in host memory; move it to the GPU")
-            device = current_device() if self.device is None else self.device
-            self._encoded = _encode(self._description, device)
+            self._encoded = _encode(self._description, self._gpu())
         return self._encoded
 
     def bytes_at(self, address: int) -> bytes:
-        """The same for other data of this layout on this GPU, at a fraction of a new map's cost."""
+        """The same for other data of this layout on this GPU, with no checks but the address's."""
         if not isinstance(address, int) or not 0 < address < 2**64 or address % 16:
             raise UsageError(f"TensorMap: the address {address!r} must be aligned to 16 bytes")
-        cu = driver.api()
-        moved = cu.CUtensorMap()
-        ctypes.memmove(moved.getPtr(), bytes(self), self.SIZE)
-        with driver.context_on(current_device() if self.device is None else self.device):
-            driver.check(cu.cuTensorMapReplaceAddress(moved, address), "moving a tensor map")
-        return ctypes.string_at(moved.getPtr(), self.SIZE)
+        return _encode(self._description._replace(address=address), self._gpu())
+
+    def encoder(self, device: int) -> Callable[..., bytes]:
+        """Return a function, for one thread, that encodes this box for data of any layout.
+
+        It takes the address, the sizes and the outer strides in bytes, both innermost first.
+        """
+        return _encoder(self._description, device)
+
+    def _gpu(self) -> int:
+        if self._on_host:
+            raise UsageError("TensorMap: the array is in host memory; move it to the GPU")
+        return current_device() if self.device is None else self.device
 
     def __repr__(self) -> str:
         return f"<TensorMap {self.dtype}{list(self.shape)}, box {self.box}, swizzle {self.swizzle}>"
@@ -190,7 +198,7 @@ def _broken_rules(it: _Description) -> Iterator[str]:
                 "a multiple of 16, not negative and under 2^40"
             )
     for name, values, most in (
-        ("shape", it.shape, 2**32),
+        ("shape", it.shape, _MAX_SIZE),
         ("box", it.box, 256),
         ("element_strides", it.element_strides, 8),
     ):
@@ -218,23 +226,62 @@ def _broken_rules(it: _Description) -> Iterator[str]:
 
 @lru_cache(maxsize=4096)
 def _encode(it: _Description, device: int) -> bytes:
-    cu = driver.api()
-    if driver.capability(device) < (9, 0):
-        raise UsageError("TensorMap: TMA needs a GPU of compute capability 9.0 or later")
-    element = it.dtype.upper() if it.dtype in _NATIVE else f"UINT{8 * it.itemsize}"
     with driver.context_on(device):
-        result = cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-            len(it.shape),
-            it.address,
-            [cu.cuuint64_t(size) for size in it.shape[::-1]],
-            [cu.cuuint64_t(stride) for stride in it.strides[-2::-1] or (0,)],
-            [cu.cuuint32_t(size) for size in it.box[::-1]],
-            [cu.cuuint32_t(step) for step in it.element_strides[::-1]],
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle(_SWIZZLES.index(it.swizzle)),
-            cu.CUtensorMapL2promotion(_PROMOTIONS.index(it.l2_promotion)),
-            cu.CUtensorMapFloatOOBfill(int(it.oob_fill == "nan")),
-        )
-    encoded = driver.check(result, "encoding a tensor map")
-    return ctypes.string_at(encoded.getPtr(), TensorMap.SIZE)
+        return _encoder(it, device)(it.address, *it.shape[::-1], *it.strides[-2::-1])
+
+
+def _encoder(like: _Description, device: int) -> Callable[..., bytes]:
+    """The driver's arguments stay in one buffer, so that a map costs a fraction of a launch."""
+    major, _ = driver.capability(device)
+    if major < 9:
+        raise UsageError("TensorMap: TMA needs a GPU of compute capability 9.0 or later")
+    rank, on_blackwell = len(like.box), major in _BLACKWELL
+    buffer = (ctypes.c_uint64 * (2 * rank + 1))()  # the address, the sizes and the strides
+    pack = partial(struct.Struct(f"<{2 * rank}Q").pack_into, memoryview(buffer).cast("B"), 0)
+    room = ctypes.create_string_buffer(2 * TensorMap.SIZE)
+    aligned = -ctypes.addressof(room) % TensorMap.SIZE
+    encoded = (ctypes.c_char * TensorMap.SIZE).from_buffer(room, aligned)
+    element = like.dtype.upper() if like.dtype in _NATIVE else f"UINT{8 * like.itemsize}"
+    call_driver = partial(
+        driver.c_function("cuTensorMapEncodeTiled"),
+        ctypes.byref(encoded),
+        int(getattr(driver.api().CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")),
+        rank,
+        ctypes.c_void_p.from_buffer(buffer),
+        ctypes.byref(buffer, 8),
+        ctypes.byref(buffer, 8 + 8 * rank),
+        ctypes.byref((ctypes.c_uint32 * rank)(*like.box[::-1])),
+        ctypes.byref((ctypes.c_uint32 * rank)(*like.element_strides[::-1])),
+        0,  # not interleaved
+        _SWIZZLES.index(like.swizzle),
+        _PROMOTIONS.index(like.l2_promotion),
+        int(like.oob_fill == "nan"),
+    )
+
+    def describe(numbers: tuple[int, ...]) -> _Description:
+        strides = (*numbers[:rank:-1], like.itemsize)
+        return like._replace(address=numbers[0], shape=numbers[rank:0:-1], strides=strides)
+
+    def encode(*numbers: int) -> bytes:
+        pack(*numbers)
+        if call_driver():
+            with driver.context_on(device):  # which the thread may have lacked
+                status = call_driver()
+            if status:
+                _validate(describe(numbers))
+                raise driver.failure(driver.api().CUresult(status), "encoding a tensor map")
+        return _mend_for_blackwell(describe(numbers), encoded.raw) if on_blackwell else encoded.raw
+
+    return encode
+
+
+def _mend_for_blackwell(it: _Description, encoded: bytes) -> bytes:
+    """Apply the workaround in NVIDIA's release notes for driver 595.71.05.
+
+    Drivers can set bit 85 for a strided tensor of under 128 KB. Blackwell's TMA then touches memory
+    past the tensor's end, and faults where that is not mapped.
+    """
+    last = sum((size - 1) * stride for size, stride in zip(it.shape, it.strides, strict=True))
+    if last + it.itemsize >= 128 * 1024:
+        return encoded
+    return (int.from_bytes(encoded, "little") & ~(1 << 85)).to_bytes(TensorMap.SIZE, "little")
