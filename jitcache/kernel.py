@@ -118,7 +118,7 @@ class Kernel:
         A repeated call is a dictionary lookup that reads no file.
         """
         registry = self._registry or default_registry()
-        call = (registry, arch, *params.items(), *map(type, params.values()))
+        call = (registry, arch or current_archs(), *params.items(), *map(type, params.values()))
         try:
             return self._functions[call]
         except (KeyError, TypeError):

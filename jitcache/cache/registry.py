@@ -8,12 +8,13 @@ from functools import partial
 
 from .. import settings
 from ..arch import parse_arch, stand_ins
-from ..compiler import nvrtc
+from ..compiler import diagnostics, nvrtc
 from ..compiler.process import Limits
 from ..compiler.sources import Sources
 from ..cubin import Cubin
 from ..errors import CacheMiss, CompileError, UsageError
 from ..locks import fork_safe_lock
+from ..runtime.frameworks import current_archs
 from ..runtime.function import Function
 from ..runtime.preload import load_best
 from ..settings import StrPath
@@ -94,7 +95,7 @@ class Registry:
         The bundles answer; where there are none, the disk cache's latest build of that name does.
         `arch` stands in for the current device, and then no GPU is needed before the first launch.
         """
-        call = (name, arch, *params.items(), *map(type, params.values()))
+        call = (name, arch or current_archs(), *params.items(), *map(type, params.values()))
         try:
             return self._named[call]
         except (KeyError, TypeError):
@@ -168,14 +169,24 @@ class Registry:
                 return cubin
             if _log.isEnabledFor(logging.INFO):
                 _log.info("compiling %s: %s", variant, self._tiers.explainer()(wanted))
-            return self._compile(variant, sources, key)
+            return self._compile(variant, sources, key, archs[1:])
 
-    def _compile(self, variant: Variant, sources: Sources, key: str) -> Cubin | None:
-        """Compile and store. Return None if a file changed meanwhile, which voids the key."""
+    def _compile(
+        self, variant: Variant, sources: Sources, key: str, next_best: Sequence[str] = ()
+    ) -> Cubin | None:
+        """Compile and store. Return None if a file changed meanwhile, which voids the key.
+
+        If this NVRTC lacks the target, the first of `next_best` that it has is taken.
+        """
         start = time.perf_counter()
         try:
             cubin = nvrtc.compile_variant(variant, sources, self._tiers.toolchain, self._limits)
-        except CompileError:
+        except CompileError as error:
+            if next_best and diagnostics.lacks_arch(error.log):
+                other = variant.for_arch(next_best[0])
+                return self._compile(
+                    other, sources, self._tiers.build_key(other, sources), next_best[1:]
+                )
             self._count("failed")
             raise
         seconds = time.perf_counter() - start

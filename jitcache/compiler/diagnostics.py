@@ -33,10 +33,15 @@ def without_timings(log: str) -> str:
     return re.sub(r"(?m)^ptxas info\s*: Compile time.*\n?", "", log)
 
 
+def lacks_arch(log: str) -> bool:
+    """Whether a compile failed because this NVRTC does not have its target."""
+    return "--gpu-architecture" in log or "--nv_arch" in log
+
+
 def explain_failure(variant: Variant, toolchain: Toolchain, log: str, archs: Sequence[int]) -> str:
     """Return the compiler's messages, with advice where the cause is a known one."""
     compiler = "NVRTC {}.{}".format(*toolchain.version)
-    if "--gpu-architecture" in log or "--nv_arch" in log:
+    if lacks_arch(log):
         return _unknown_arch(variant.arch, compiler, toolchain.version[0], archs)
 
     lines = [line for line in log.splitlines() if line.strip() and "ptxas info" not in line]
