@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveInt, ValidationError
 
 from ..errors import UsageError
+from ..ops.attention.kv_cache import require_page_size
 from ..ops.catalog import DEFAULT_ARCH, OPERATORS
-from ..ops.model import Model
-from ..ops.rules import require_page_size
+from ..ops.host import ModelShard
+from ..ops.moe.formats import stored_format
 from ..variant import Variant
 from .reading import invalid, read_text
 
@@ -50,11 +51,7 @@ class _Config(BaseModel):
     quantization_config: dict[str, Any] = {}
 
     def expert_format(self) -> str | None:
-        if self.experts < 2:
-            return None
-        if self.quantization_config.get("weight_block_size") == [128, 128]:
-            return "block_fp8"
-        return "nvfp4" if self.quantization_config.get("quant_algo") == "NVFP4" else "plain"
+        return stored_format(self.quantization_config) if self.experts > 1 else None
 
     def all_kv_heads(self) -> int:
         one = self.multi_query and not self.new_decoder_architecture
@@ -85,18 +82,18 @@ def model_variants(path: Path, serving: Serving, archs: Sequence[str] = ()) -> l
     config = _parse(path)
     try:
         return [
-            kernel._template.variant(arch, params)
+            kernel.template.variant(arch, params)
             for model in _models(config, serving)
             for operator in OPERATORS.values()
             for row in operator.for_model(model)
-            for kernel, params in operator.variants(row)
             for arch in archs or [DEFAULT_ARCH]
+            for kernel, params in operator.builds(row, arch)
         ]
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
-def _models(config: _Config, serving: Serving) -> Iterator[Model]:
+def _models(config: _Config, serving: Serving) -> Iterator[ModelShard]:
     if config.kv_lora_rank:
         raise UsageError("it uses latent attention (kv_lora_rank), which no operator serves")
     if not serving.dtypes and config.activations in (None, "float32"):
@@ -110,7 +107,7 @@ def _models(config: _Config, serving: Serving) -> Iterator[Model]:
     for tp, dtype, kv_dtype in itertools.product(
         serving.tp or [1], dtypes, serving.kv_dtypes or ["auto"]
     ):
-        yield Model(
+        yield ModelShard(
             dtype.lower(),
             kv_dtype.lower(),
             *_shard(config.heads, config.all_kv_heads(), tp),

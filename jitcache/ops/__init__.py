@@ -4,47 +4,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .decode.call import decode_attention as decode_attention
-    from .decode.call import generation_step as generation_step
-    from .decode.dispatch import should_use as should_use
-    from .decode.dispatch import supports as supports
-    from .gemm.call import grouped_gemm as grouped_gemm
-    from .gemm.formats import BlockFp8 as BlockFp8
-    from .gemm.formats import Nvfp4 as Nvfp4
-    from .gemm.quantize import quantize_fp8 as quantize_fp8
-    from .gemm.quantize import quantize_nvfp4 as quantize_nvfp4
-    from .helix.call import helix_merge as helix_merge
-    from .huggingface import register_transformers as register_transformers
-    from .prefill.call import prefill_attention as prefill_attention
-    from .prefill.mask import pack_mask as pack_mask
-    from .prefill.quantize import quantize_blocks as quantize_blocks
-    from .rope import Rope as Rope
-    from .tree_mask.call import prepare_tree_mask as prepare_tree_mask
+    from ..integrations.transformers import register_transformers as register_transformers
+    from .attention.decode import decode_attention as decode_attention
+    from .attention.decode import generation_step as generation_step
+    from .attention.decode.dispatch import should_use as should_use
+    from .attention.decode.dispatch import supports as supports
+    from .attention.helix import helix_merge as helix_merge
+    from .attention.prefill import prefill_attention as prefill_attention
+    from .attention.prefill.packed_mask import pack_mask as pack_mask
+    from .attention.prefill.quantize import quantize_blocks as quantize_blocks
+    from .attention.rope import Rope as Rope
+    from .attention.tree_mask import prepare_tree_mask as prepare_tree_mask
+    from .moe.formats.block_fp8 import BlockFp8 as BlockFp8
+    from .moe.formats.block_fp8 import quantize_fp8 as quantize_fp8
+    from .moe.formats.nvfp4 import Nvfp4 as Nvfp4
+    from .moe.formats.nvfp4 import quantize_nvfp4 as quantize_nvfp4
+    from .moe.gemm import grouped_gemm as grouped_gemm
 
-_MODULES = {
-    "decode_attention": ".decode.call",
-    "generation_step": ".decode.call",
-    "should_use": ".decode.dispatch",
-    "supports": ".decode.dispatch",
-    "grouped_gemm": ".gemm.call",
-    "BlockFp8": ".gemm.formats",
-    "Nvfp4": ".gemm.formats",
-    "quantize_fp8": ".gemm.quantize",
-    "quantize_nvfp4": ".gemm.quantize",
-    "helix_merge": ".helix.call",
-    "prefill_attention": ".prefill.call",
-    "pack_mask": ".prefill.mask",
-    "quantize_blocks": ".prefill.quantize",
-    "Rope": ".rope",
-    "register_transformers": ".huggingface",
-    "prepare_tree_mask": ".tree_mask.call",
+# The catalogue has the operators themselves.
+_OTHERS = {
+    "register_transformers": "..integrations.transformers",
+    "should_use": ".attention.decode.dispatch",
+    "supports": ".attention.decode.dispatch",
+    "Rope": ".attention.rope",
+    "BlockFp8": ".moe.formats.block_fp8",
+    "Nvfp4": ".moe.formats.nvfp4",
 }
-
-__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name in _OTHERS:
+        globals()[name] = getattr(import_module(_OTHERS[name], __name__), name)
+        return globals()[name]
+    operators = import_module(".catalog", __name__).OPERATORS
+    if name == "__all__":
+        return [*operators, *_OTHERS]
+    if name not in operators:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(_MODULES[name], __name__), name)
+    globals().update((own, it.function) for own, it in operators.items())
     return globals()[name]

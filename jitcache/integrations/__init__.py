@@ -1,0 +1,1 @@
+"""Lets other libraries run their models on the operators."""

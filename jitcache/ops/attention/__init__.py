@@ -1,0 +1,1 @@
+"""Attention: prefill, decode, and what goes around them."""

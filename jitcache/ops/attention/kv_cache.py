@@ -1,0 +1,182 @@
+"""Brings every KV cache layout to the one form that kernels_src/attention/kv_cache.cuh reads."""
+
+import math
+from typing import Any, NamedTuple
+
+from ...errors import UsageError
+from ...runtime.layout import Layout
+from ..host import Call
+from ..host.checks import MAX_TOKENS
+from ..host.specs import Spec
+from ..host.structs import TENSOR_MAP, Filled
+from ..host.symbols import minimum
+
+_HALF = Layout(
+    address="pointer",
+    **dict.fromkeys(("page_stride", "head_stride", "token_stride"), "int64"),
+    pages="int32",
+    page_tokens="int32",
+)
+KV_CACHE = Layout(
+    "jc::KvCache",
+    k_map=TENSOR_MAP,
+    v_map=TENSOR_MAP,
+    table="pointer",
+    table_stride="int64",
+    v_table_offset="int64",
+    page_shift="int32",
+    box_tokens="int32",
+    k=_HALF,
+    v=_HALF,
+    starts="pointer",
+)
+
+PAIR = ("{}", "{}'s V")
+"""What messages call the members of a (K, V) pair."""
+
+
+class KvCache(NamedTuple):
+    """K and V as [pages, heads, tokens, channels]. A linear cache has a page for each request."""
+
+    k: Spec
+    v: Spec
+    table: Spec | None = None
+    starts: Spec | None = None
+
+    @property
+    def kv_heads(self) -> int:
+        return int(self.k.shape[1])
+
+    @property
+    def head_dim(self) -> int:
+        return int(self.k.shape[3])
+
+    @property
+    def page_tokens(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def capacity(self) -> int:
+        """The slots that a request can have."""
+        slots = self.table.shape[-1] * self.page_tokens if self.table else self.page_tokens
+        return minimum(slots, MAX_TOKENS) if self.k.shape[0] else 0
+
+    def group_size(self, q: Spec) -> int:
+        """Return the query heads for each KV head."""
+        q.require(q.shape[-1] == self.head_dim, f"have the cache's head_dim of {self.head_dim}")
+        heads = int(q.shape[-2])
+        q.require(
+            heads and self.kv_heads and heads % self.kv_heads == 0,
+            f"have a multiple of the cache's {self.kv_heads} heads",
+        )
+        return heads // self.kv_heads
+
+    def fill(self, call: Call, tile_tokens: int) -> Filled:
+        """Return the kernels' `KvCache`. `tile_tokens` is 0 for a kernel that does not use TMA."""
+        k, v, table, starts = self
+        box_tokens, table_stride, v_table_offset, page_shift = tile_tokens, 0, 0, 0
+        if table:
+            page = int(self.page_tokens)
+            box_tokens, page_shift = math.gcd(tile_tokens, page), page.bit_length() - 1
+            table_stride = table.strides[0]
+            if table.rank == 4:
+                table_stride, v_table_offset = table.stride_across_first_two(), table.strides[2]
+        return call.fill(
+            KV_CACHE,
+            k_map=call.tensor_map(k, box_tokens) if tile_tokens else None,
+            v_map=call.tensor_map(v, box_tokens) if tile_tokens else None,
+            table=table,
+            table_stride=table_stride,
+            v_table_offset=v_table_offset,
+            page_shift=page_shift,
+            box_tokens=box_tokens,
+            k=_half_fields(k),
+            v=_half_fields(v),
+            starts=starts,
+        )
+
+
+def _half_fields(half: Spec) -> dict[str, Any]:
+    page_stride, head_stride, token_stride, _ = half.byte_strides
+    return {
+        "address": half,
+        "page_stride": page_stride,
+        "head_stride": head_stride,
+        "token_stride": token_stride,
+        "pages": minimum(half.shape[0], MAX_TOKENS),
+        "page_tokens": minimum(half.shape[2], MAX_TOKENS),
+    }
+
+
+def find_cache(
+    kv: Spec | tuple[Spec, Spec],
+    table: Spec | None,
+    starts: Spec | None,
+    layout: str | None,
+    requests: int,
+) -> KvCache:
+    """Check a cache, with its page table or else its rows' starts."""
+    two_entries = table is not None and table.rank == 4
+    if layout is None:
+        if not two_entries and (table or isinstance(kv, tuple)):
+            raise UsageError(
+                'layout must be "NHD" for pages of [tokens, heads, D] or "HND" for pages of '
+                "[heads, tokens, D], not None"
+            )
+        layout = "HND"  # as TensorRT-LLM has it
+
+    if isinstance(kv, tuple):
+        k, v = kv
+        k.require(k.rank == 4, "have 4 dimensions")
+    elif two_entries:
+        kv.require(kv.rank == 4, "be a pool of 4 dimensions, as page_table has K and V entries")
+        k = v = kv
+    else:
+        kv.require(kv.rank == 5 and kv.shape[1] == 2, "be a (K, V) pair or [pages, 2, ...] in 5-D")
+        k, v = split_halves(kv)
+    if not table:
+        k.vary(0, 1 if layout == "NHD" else 2)
+    v.require(
+        v.rank == 4 and v.has_shape((*k.shape[:3], v.shape[3])), f"have K's shape {list(k.shape)}"
+    )
+    for half in (k, v):
+        half.require_aligned_rows()
+    if layout == "NHD":
+        k, v = k.select(0, 2, 1, 3), v.select(0, 2, 1, 3)
+
+    if table:
+        _check_table(table, requests)
+        require_page_size(int(k.shape[2]), f"kv_cache's page size as {layout}")
+        if starts:
+            raise UsageError("kv_starts goes with a row for each request, not a page_table")
+    elif k.shape[0] < requests:
+        raise UsageError(
+            f"without page_table, kv_cache needs a row for each of {requests} requests, "
+            f"and has {k.shape[0]}"
+        )
+    return KvCache(k, v, table, starts)
+
+
+def split_halves(kv: Spec) -> tuple[Spec, Spec]:
+    """Return K and V of a tensor whose second dimension holds them."""
+    kv.require_aligned_rows()
+    others = (0, *range(2, kv.rank))
+    return kv.select(*others), kv.advance(1, 1).select(*others)
+
+
+def require_page_size(size: object, name: str = "the page size") -> None:
+    if not isinstance(size, int) or size < 8 or size.bit_count() != 1:
+        raise UsageError(f"{name} must be a power of two from 8, not {size!r}")
+
+
+def _check_table(table: Spec, requests: int) -> None:
+    table.vary(0, max(table.rank - 1, 0))
+    rows = table.shape[:-1]
+    two_entries = rows[2:] == (2,) and rows[0] * rows[1] == requests
+    table.require(
+        table.dtype == "int32" and (two_entries or (len(rows) == 1 and rows[0] == requests)),
+        f"be int32 [{requests}, max_pages], or [prompts, beams, 2, max_pages] of as many beams",
+    )
+    table.require_dense_rows()
+    if two_entries:
+        table.stride_across_first_two()

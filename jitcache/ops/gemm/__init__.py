@@ -1,1 +1,0 @@
-"""Grouped GEMM for mixture-of-experts layers, with its quantisers."""

@@ -1,1 +1,0 @@
-"""The Helix merge: joins the attention results of context-parallel ranks."""

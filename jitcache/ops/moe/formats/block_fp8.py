@@ -1,0 +1,115 @@
+"""DeepSeek's FP8: e4m3 with a float32 scale for each 1 x 128 of X, and for each 128 x 128 of W."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ....errors import UsageError
+from ...host import Build, Call, Operator, Problem, Result
+from ...host.checks import E4M3
+from ...host.kinds import Outs, Tensor, require_tensor
+from ...host.specs import Spec
+from ...host.symbols import ceil_div
+from . import quantizer
+from .plain import PlainFormat
+
+BLOCK = 128
+
+QUANTIZE = quantizer.quantizer_kernel("jc::gemm::quantize_fp8<{dtype}, {block_rows}>")
+
+
+class BlockFp8(NamedTuple):
+    """DeepSeek's FP8: each value stands for itself times its block's scale."""
+
+    values: Tensor  # float8_e4m3fn: tokens [rows, K], or weights [experts, F, K]
+    scales: Tensor  # float32: [K / 128, rows], or [experts, F / 128, K / 128]
+
+
+class BlockFp8Format(PlainFormat):
+    name = "block_fp8"
+    container = BlockFp8
+    features = ("BlockScales",)
+    dtypes = (E4M3,)
+    gated_multiple = 2 * BLOCK
+
+    def stores(self, quantization_config: Mapping[str, Any]) -> bool:
+        return bool(quantization_config.get("weight_block_size") == [BLOCK, BLOCK])
+
+    def model_dtypes(self, dtype: str) -> tuple[str, list[str]]:
+        return E4M3, [E4M3]
+
+    def check_tokens(self, x: Any) -> None:
+        if not isinstance(x, BlockFp8):
+            raise UsageError("x and w must both be BlockFp8, or neither")
+
+    def check(self, x: Any, w: Any) -> None:
+        super().check(x, w)
+        for name, (values, scales) in (("x's scales", x), ("w's scales", w)):
+            require_tensor(name, scales).require_shape("float32", *_scales_shape(values.shape))
+            _require_order(scales)
+
+    def result_scales(self, rows: int, features: int, dtype: str) -> list[Result]:
+        scales = Result("out's scales", _scales_shape((rows, features)), "float32")
+        return [scales] if dtype == E4M3 else []
+
+    def fields(self, call: Call, x: Any, w: Any) -> dict[str, Any]:
+        return super().fields(call, x, w) | {
+            "x_scales": x.scales,
+            "x_scales_stride": x.scales.strides[0],
+            "w_scales": w.scales,
+            "w_scale_rows": w.scales.shape[1],
+        }
+
+
+def _scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    *experts, rows, k = shape
+    columns = ceil_div(k, BLOCK)
+    return (*experts, ceil_div(rows, BLOCK), columns) if experts else (columns, rows)
+
+
+def _require_order(scales: Spec) -> None:
+    if scales.rank == 3:
+        scales.require_contiguous()
+    else:
+        scales.require_dense_rows()
+
+
+def _candidates(problem: Problem, arch: str) -> list[Build]:
+    """Tokens have blocks of one row, and weights of 128. A manifest's row gets both."""
+    dtype, heights = quantizer.input_dtype(problem), problem.get("block_rows", (1, BLOCK))
+    return [Build(QUANTIZE, {"dtype": dtype, "block_rows": rows}) for rows in heights]
+
+
+def _results(call: Call) -> list[Result]:
+    quantizer.require_matrix(call.x, 16)
+    scales = Result("out's scales", _scales_shape(call.x.shape), "float32")
+    return [Result("out's values", call.x.shape, E4M3), scales]
+
+
+def _plan(call: Call) -> None:
+    x, is_weights = call.x, call.x.rank == 3
+    build = call.choose(dtype=x.dtype, block_rows=[BLOCK if is_weights else 1])
+    if not is_weights:
+        x.vary(0)
+    values, scales = call.results()
+    _require_order(scales)
+    params = quantizer.fill_params(call, values, scales if is_weights else scales.select(1, 0), 1.0)
+    down = scales.shape[0] * scales.shape[1] if is_weights else ceil_div(x.shape[0], 16)
+    call.launch(call.load(build), params, grid=(down, ceil_div(x.shape[-1], BLOCK)))
+
+
+@Operator(
+    plan=_plan,
+    results=_results,
+    returns=BlockFp8,
+    candidates=_candidates,
+    required=("dtype",),
+    for_model=quantizer.rows_for(BlockFp8Format.name),
+).declare
+def quantize_fp8(x: Tensor, *, out: Outs | None = None) -> BlockFp8:
+    """Quantise to DeepSeek's FP8. A scale is its block's largest magnitude over 448, and never 0.
+
+    Args:
+        x: float16 or bfloat16. Tokens `[rows, K]` get a scale for each 1 x 128, and weights
+            `[experts, F, K]` for each 128 x 128. K is a multiple of 16.
+        out: Where to write the result.
+    """

@@ -1,1 +1,0 @@
-"""Prefill attention, with its mask packer and its block quantiser."""
