@@ -50,7 +50,7 @@ def gather(
     variants += _resolve(lookups, variants, inputs.faults)
 
     for variant in _distinct(variants):
-        lacking = lacks_target(variant.template.path or "", variant.arch)
+        lacking = lacks_target(variant.template, variant.arch)
         (inputs.skipped if lacking else inputs.variants).append(variant)
     if not inputs.variants and not inputs.faults:
         no_target = f"these operators have no kernel for that target; try {DEFAULT_ARCH}"

@@ -15,7 +15,7 @@ from ..arch import parse_arch
 from ..errors import UsageError, did_you_mean
 from ..kernel import Kernel
 from ..ops.catalog import OPERATORS
-from ..ops.rules import require_known
+from ..ops.host.checks import require_known
 from ..variant import Variant, canonical_params
 from .reading import Location, invalid, read_text
 
@@ -35,7 +35,7 @@ class _Matrix(_Table):
     exclude: Several[dict[str, Several[Any]]] = []
 
     @abstractmethod
-    def expand(self, folder: Path) -> Iterator[tuple[Kernel, Params]]:
+    def expand(self, folder: Path, arch: str) -> Iterator[tuple[Kernel, Params]]:
         """Yield a kernel and its parameters for each variant; paths start from `folder`."""
 
     def rows(self) -> Iterator[Params]:
@@ -62,7 +62,7 @@ class _KernelTable(_Matrix):
     include_dirs: Several[str] = []
     options: Several[str] = []
 
-    def expand(self, folder: Path) -> Iterator[tuple[Kernel, Params]]:
+    def expand(self, folder: Path, arch: str) -> Iterator[tuple[Kernel, Params]]:
         kernel = Kernel(
             _path(folder, self.source),
             self.entry,
@@ -78,7 +78,7 @@ class _KernelTable(_Matrix):
 class _OpTable(_Matrix):
     name: str
 
-    def expand(self, folder: Path) -> Iterator[tuple[Kernel, Params]]:
+    def expand(self, folder: Path, arch: str) -> Iterator[tuple[Kernel, Params]]:
         require_known([self.name], OPERATORS, "operator")
         operator = OPERATORS[self.name]
         require_known(self.matrix, operator.fields, f"{self.name} field")
@@ -86,7 +86,7 @@ class _OpTable(_Matrix):
             if name not in self.matrix:
                 raise UsageError(f"{self.name} needs the field {name}")
         for row in self.rows():
-            yield from operator.variants(row)
+            yield from operator.builds(row, arch)
 
 
 class _Manifest(_Table):
@@ -114,8 +114,9 @@ def load_variants(path: Path, archs: Sequence[str] = ()) -> list[Variant]:
     for kind, tables in (("kernel", manifest.kernel), ("op", manifest.op)):
         for position, table in enumerate(tables):
             try:
-                for (kernel, params), arch in itertools.product(table.expand(path.parent), archs):
-                    variants.append(kernel._template.variant(arch, params))
+                for arch in archs:
+                    for kernel, params in table.expand(path.parent, arch):
+                        variants.append(kernel._template.variant(arch, params))
             except UsageError as error:
                 raise UsageError(f"{path}: {kind}[{position}]: {error}") from None
     return variants

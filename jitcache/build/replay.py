@@ -15,7 +15,7 @@ from ..cache import recording
 from ..cache.explain import Wanted
 from ..errors import Error, UsageError
 from ..kernel import Kernel, KernelOptions
-from ..ops.sources import KERNELS_SRC
+from ..ops.catalog import KERNELS_SRC, SHIPPED
 from ..variant import Template, Variant, canonical_params
 from .reading import invalid
 
@@ -68,7 +68,8 @@ def replay(path: Path, text: str, archs: Sequence[str], source_root: Path | None
                 continue
             kernel = repr(line.model_dump(exclude={"params", "arch"}))
             if kernel not in templates:
-                templates[kernel] = _template(line, line.entry, [*_moves(line, path, source_root)])
+                moves = [*_moves(line, path, source_root)]
+                templates[kernel] = _operators_own(line) or _template(line, line.entry, moves)
             result.variants += [templates[kernel].variant(arch, line.params) for arch in targets]
         except UsageError as error:
             result.faults.append(UsageError(f"{path}, line {number}: {error}"))
@@ -89,12 +90,24 @@ def _parse(raw: str) -> _Line:
         raise invalid("it is not valid", error, lambda _: _Line.model_fields) from None
 
 
+def _kernels_src(line: _Line) -> str | None:
+    """Return the recording jitcache's own folder of kernels, if the source was in it."""
+    wheel_and_checkout = (line.package, os.path.dirname(line.package))
+    folders = (os.path.join(it, "kernels_src", "") for it in wheel_and_checkout)
+    return next((it for it in folders if (line.source or "").startswith(it)), None)
+
+
+def _operators_own(line: _Line) -> Template | None:
+    """An operator's kernel goes by its name, since its path and entry change between releases."""
+    is_plain = not (line.defines or line.options or line.include_dirs)
+    kernel = SHIPPED.get(line.name) if is_plain and _kernels_src(line) else None
+    return kernel.template if kernel else None
+
+
 def _moves(line: _Line, record: Path, source_root: Path | None) -> Iterator[Move]:
     """Yield the ways in which the source may have moved, the likeliest first."""
-    for checkout_or_wheel in (line.package, os.path.dirname(line.package)):
-        operators = os.path.join(checkout_or_wheel, "kernels_src", "")
-        if (line.source or "").startswith(operators):
-            yield operators, str(KERNELS_SRC)
+    if operators := _kernels_src(line):
+        yield operators, str(KERNELS_SRC)
     if source_root:
         yield line.cwd, str(source_root)
     if "/site-packages/" in (line.source or ""):

@@ -4,12 +4,10 @@ import json
 import shutil
 
 import pytest
-import torch
 
 import jitcache
 from jitcache import Kernel, Registry, UsageError
-from jitcache.ops.decode.config import variants as decode_variants
-from jitcache.ops.plans import PlanCache
+from jitcache.ops.catalog import OPERATORS
 from jitcache.store.bundle import Bundle
 from support import ROOT
 from support.deployment import BUILD, PARAMS, SCALE, manifest
@@ -78,16 +76,9 @@ def test_a_block_records_what_was_first_used_before_it(scale_cu, new_registry, t
     assert registry.stats().compiles == 4
 
 
-def test_a_block_makes_the_operators_plan_again(tmp_path):
-    plans, tensors = PlanCache(lambda *_: object(), "x"), (torch.zeros(1),)
-    before = plans.get(None, tensors)
-    assert plans.get(None, tensors) is before
-    with jitcache.record(tmp_path / "run"):
-        assert plans.get(None, tensors) is not before
-
-
 def test_an_operator_replays_from_this_installation(command, tmp_path):
-    ((kernel, params),) = decode_variants({"dtype": "bf16", "head_dim": 64, "group_size": 1})
+    row = {"dtype": "bf16", "head_dim": 64, "group_size": 1}
+    ((kernel, params),) = OPERATORS["decode_attention"].builds(row)
     with jitcache.record("run.jsonl"):
         request = kernel.compile(arch="sm_90a", **params).request
     line = json.loads((tmp_path / "run.jsonl").read_text())
