@@ -126,17 +126,23 @@ def cli(python):
 @pytest.fixture
 def as_ampere(monkeypatch):
     """Decode runs the code that sm_80 would: cp.async, less shared memory, no e4m3 instructions."""
-    from jitcache.ops.decode import call, config, plan
+    from jitcache.ops.attention.decode import config
 
     for name in ("ATTENTION", "APPEND"):
-        it = getattr(config, name)._template
-        kernel = jitcache.Kernel(
-            it.path, it.entry, constants=it.constants, defines={"JC_ARCH": 800}
-        )
-        monkeypatch.setattr(plan, name, kernel)
-    call._plans._forget()
-    yield
-    call._plans._forget()
+        kernel = getattr(config, name)
+        it = kernel.template
+        keywords = {"name": it.name, "constants": it.constants, "defines": {"JC_ARCH": 800}}
+        monkeypatch.setattr(config, name, type(kernel)(it.path, it.entry, kernel.archs, **keywords))
+    monkeypatch.setattr("jitcache.cache.registry._default", jitcache.Registry())  # so no plan holds
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    """CPU tensors pose as a GPU's, and launches are listed instead of run."""
+    from support.fake_gpu import FakeGpu
+
+    with FakeGpu().installed(monkeypatch) as gpu:
+        yield gpu
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 """Imports run one way, and the cache-hit path stays light."""
 
 import ast
+import re
 from importlib.util import resolve_name
 
 import pytest
 
+from jitcache import ops
 from support import ROOT
 
 PACKAGE = ROOT / "jitcache"
@@ -15,13 +17,22 @@ LAYERS = [
     {"cache"},
     {"kernel"},
     {"ops"},
-    {"build"},
+    {"build", "integrations"},
     {"cli"},
     {"__init__", "__main__"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-ONLY_IN = {"cuda": "runtime", "torch": "ops", "diskcache": "store", "pydantic": "build"}
-ONLY_IN |= {"obstore": "store", "distributed": "build", "transformers": "ops"}
+ONLY_IN = {
+    "cuda": ("runtime",),
+    "torch": ("ops", "integrations", "runtime/torch_internals.py"),
+    "transformers": ("integrations",),
+    "diskcache": ("store",),
+    "obstore": ("store",),
+    "pydantic": ("build",),
+    "distributed": ("build",),
+}
+# `jitcache.ops` also offers this function, and imports it only when it is asked for.
+UPWARDS = {("ops/__init__.py", "integrations")}
 
 
 def imports_of(path):
@@ -37,11 +48,33 @@ def imports_of(path):
 @pytest.mark.parametrize("part", sorted({path.stem for path in PACKAGE.glob("*")} & LEVEL.keys()))
 def test_imports_run_one_way(part):
     for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
+        own = str(path.relative_to(PACKAGE))
         for top, *rest in imports_of(path):
-            assert ONLY_IN.get(top, part) == part, f"{path} imports {top}"
-            if top == "jitcache" and rest[0] != part:
+            assert own.startswith(ONLY_IN.get(top, "")), f"{path} imports {top}"
+            if top == "jitcache" and rest[0] != part and (own, rest[0]) not in UPWARDS:
                 sideways = LEVEL[rest[0]] == LEVEL[part] and part not in LAYERS[1]
                 assert LEVEL[rest[0]] < LEVEL[part] or sideways, f"{path} imports {rest[0]}"
+
+
+def test_what_operators_share_knows_none_of_them():
+    for path in PACKAGE.glob("ops/host/*.py"):
+        assert not any(
+            name[:2] == ["jitcache", "ops"] and name[2] != "host" for name in imports_of(path)
+        )
+
+
+def test_torchs_private_names_are_reached_only_through_torch_internals():
+    private = re.compile(r"torch\.(\w+\.)*_[a-zA-Z]")
+    for path in PACKAGE.rglob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        names = [ast.unparse(it) for it in nodes if isinstance(it, ast.Attribute)]
+        names += map(".".join, imports_of(path))
+        assert not any(map(private.match, names)), path
+
+
+def test_type_checkers_see_all_that_ops_offers():
+    typed = {name[-1] for name in imports_of(PACKAGE / "ops/__init__.py") if name[0] == "jitcache"}
+    assert typed == set(ops.__all__)
 
 
 def test_every_part_has_a_layer():

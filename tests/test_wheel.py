@@ -59,7 +59,7 @@ import sys
 sys.modules.update(torch=None, obstore=None, distributed=None)
 from jitcache.cli import app
 from jitcache.compiler import toolchain
-from jitcache.ops.sources import KERNELS_SRC
+from jitcache.ops.catalog import KERNELS_SRC
 assert KERNELS_SRC.is_relative_to({str(installed)!r})
 toolchain._toolkits = tuple
 app()"""

@@ -1,12 +1,13 @@
 """The operators' variants compile cleanly, which needs no GPU."""
 
-from types import SimpleNamespace
+import sys
+from pathlib import Path
 
 import pytest
 
-from jitcache import UsageError
-from jitcache.ops.catalog import OPERATORS
-from jitcache.ops.tensors import specialize
+from jitcache import Kernel, UsageError
+from jitcache.ops.catalog import KERNELS_SRC, OPERATORS, SHIPPED
+from jitcache.runtime.layout import Layout
 
 LLAMA = {"dtype": "bfloat16", "head_dim": 128, "group_size": 4}
 SCORE_FEATURES = {"softcap": True, "alibi": True, "sinks": True, "stats": True, "mask": True}
@@ -27,6 +28,7 @@ ROWS = {
         {"dtype": "bfloat16", "head_dim": 128, **SCORE_FEATURES},
         {"dtype": "float16", "kv_dtype": "int8", "head_dim": 72},
         {"dtype": "e4m3", "head_dim": 128},
+        {"dtype": "e4m3", "head_dim": 128, "stats": True},
         {"dtype": "e4m3", "head_dim": 128, "block_size": 128, **SCORE_FEATURES},
         {"dtype": "int8", "v_dtype": "e4m3", "head_dim": 128, "block_size": 128},
         {"dtype": "int8", "out_dtype": "int8", "head_dim": 128, "block_size": 128},
@@ -46,7 +48,7 @@ ROWS = {
 
 
 def compile_all(operator, row, arch):
-    variants = OPERATORS[operator].variants(row)
+    variants = OPERATORS[operator].builds(row, arch)
     cubins = [kernel.compile(arch=arch, **params) for kernel, params in variants]
     for cubin in cubins:
         assert "warning" not in cubin.log and "serialized" not in cubin.log
@@ -74,18 +76,46 @@ def test_other_architectures_build(arch):
     assert all(cubin.constants.get("smem", 0) <= limit for cubin in cubins)
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_120"])
+def test_every_kernel_builds_for_the_architectures_that_it_declares(arch):
+    rows = {"helix_merge": {"dtype": "float16"}} | {name: it[0] for name, it in ROWS.items()}
+    builds = [
+        it for name, own in OPERATORS.items() for it in own.builds(rows.get(name, LLAMA), arch)
+    ]
+    declared = {it.kernel.name: it for it in builds if it.kernel.archs.include(arch)}
+    assert SHIPPED.keys() - declared.keys() == {
+        "prefill_attention",
+        "grouped_gemm",
+        "arrange_tokens",
+    }
+    for kernel, params in declared.values():
+        assert "warning" not in kernel.compile(arch=arch, **params).log
+
+
 @pytest.mark.parametrize(
-    ("operator", "major", "message"),
+    ("operator", "arch", "message"),
     [
-        ("prefill_attention", 8, r"prefill_attention needs a Hopper GPU \(sm_90\), not the Other"),
-        ("grouped_gemm", 10, "grouped_gemm needs a Hopper GPU"),
-        ("quantize_fp8", 12, "quantize_fp8 needs a Hopper GPU"),
-        ("generation_step", 7, "needs sm_80 or later, not the Other"),
+        (
+            "prefill_attention",
+            "sm_80",
+            r"prefill_attention needs a Hopper GPU \(sm_90a\), not sm_80",
+        ),
+        ("grouped_gemm", "sm_100a", "grouped_gemm needs a Hopper GPU"),
+        ("quantize_fp8", "sm_75", "needs sm_80 or later, not sm_75"),
+        ("generation_step", "sm_70", "needs sm_80 or later, not sm_70"),
     ],
 )
-def test_another_gpu_is_refused_by_name(operator, major, message, monkeypatch):
-    gpu = SimpleNamespace(name="Other", major=major, minor=0)
-    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: gpu)
-    kernel, params = next(iter(OPERATORS[operator].variants(ROWS[operator][0])))
+def test_another_gpu_is_refused_by_name(operator, arch, message):
     with pytest.raises(UsageError, match=message):
-        specialize(kernel, 0, params)
+        OPERATORS[operator].choose(ROWS[operator][0], arch)
+
+
+def test_every_layout_is_its_structs():
+    modules = [it for name, it in sys.modules.items() if name.startswith("jitcache.ops.")]
+    values = (it for module in modules for it in vars(module).values())
+    layouts = {it.name: it for it in values if isinstance(it, Layout) and it.name}
+    assert {"jc::KvCache", "jc::prefill::Params", "jc::gemm::Params"} <= layouts.keys()
+    sources = sorted({Path(it.template.path).relative_to(KERNELS_SRC) for it in SHIPPED.values()})
+    text = "".join(f'#include "{source}"\n' for source in sources)
+    text += "".join(it.assertions() for it in layouts.values()) + "__global__ void k() {}"
+    assert Kernel.from_source(text, "k", include_dirs=[KERNELS_SRC]).compile(arch="sm_90a").data

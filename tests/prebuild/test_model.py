@@ -7,7 +7,7 @@ import pytest
 from jitcache import UsageError
 from jitcache.build import model
 from jitcache.build.model import Serving, model_variants
-from jitcache.ops.decode.config import choose_config
+from jitcache.ops.catalog import OPERATORS
 from jitcache.store.bundle import Bundle
 
 BF16 = {"torch_dtype": "bfloat16"}
@@ -127,7 +127,7 @@ def test_prebuild_gives_the_variants_that_a_call_chooses(command, write):
     built = [(cubin.params, cubin.arch) for cubin in Bundle("k.bundle") if "decode" in cubin.name]
     for kv_dtype in ("bfloat16", "e4m3"):
         problem = {"dtype": "bfloat16", "kv_dtype": kv_dtype, "head_dim": 128, "group_size": 4}
-        assert (vars(choose_config(problem)), "sm_90a") in built
+        assert (OPERATORS["decode_attention"].choose(problem, "sm_90a").params, "sm_90a") in built
     command("prebuild", "--model", "llama", *options, "--bundle", "k.bundle", "--check")
     assert "try sm_90a" in command("prebuild", "--model", "llama", "--arch", 75, expect=2)
     assert "go with --model" in command("prebuild", "k.toml", "--tp", 2, expect=2)

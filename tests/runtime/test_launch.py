@@ -170,13 +170,17 @@ def test_cupy_arrays_go_to_the_current_cupy_stream(scale, x, y):
     assert (y == 6).all()
 
 
-def test_an_arrays_own_stream_is_waited_for(scale, x, y):
+@pytest.mark.parametrize("bound", [False, True])
+def test_an_arrays_own_stream_is_waited_for(bound, scale, x, y):
     side = torch.cuda.Stream()
+    arguments = (y, InterfaceOnly(x, version=3, stream=side.cuda_stream), 2.0, N)
+    launch = scale.bind(*arguments, **SHAPE) if bound else lambda: scale(*arguments, **SHAPE)
+    launch()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         torch.cuda._sleep(SLOW)
         x.fill_(3)
-    scale(y, InterfaceOnly(x, version=3, stream=side.cuda_stream), 2.0, N, **SHAPE)
+    launch()
     assert (y == 6).all()
 
 

@@ -1,5 +1,6 @@
 """Tensor maps: described and checked with no GPU, and then held against the driver and TMA."""
 
+import ctypes
 import random
 
 import numpy as np
@@ -48,7 +49,7 @@ def test_other_arrays_and_addresses_describe():
         ({"array": HALF.T}, "last dimension must be contiguous"),
         ({"array": torch.empty(8, 9)}, "stride of dimension 0 is 36 bytes"),
         ({**AT, "shape": (2, 8), "strides": (2**38, 1)}, r"under 2\^40"),
-        ({**AT, "shape": (2**32 + 1, 8)}, r"shape\[0\] is 4294967297"),
+        ({**AT, "shape": (2**31 + 1, 8)}, r"shape\[0\] is 2147483649"),
         ({"array": HALF[:0]}, r"shape\[0\] is 0"),
         ({"box": (257, 8)}, r"box\[0\] is 257 and must be 1 to 256"),
         ({"box": (8, 4)}, "inner dimension is 8 bytes and must be a multiple of 16"),
@@ -72,6 +73,16 @@ def test_each_broken_rule_is_named(keywords, rule):
 def test_host_memory_is_never_encoded():
     with pytest.raises(UsageError, match="host memory"):
         bytes(TensorMap(HALF, (8, 8)))
+
+
+@pytest.mark.parametrize(
+    ("capability", "rows", "kept"),
+    [((10, 0), 32, False), ((12, 0), 32, False), ((10, 0), 33, True), ((9, 0), 32, True)],
+)
+def test_blackwells_workaround_clears_one_bit_of_a_small_map(capability, rows, kept, fake_gpu):
+    fake_gpu.capabilities[0] = capability
+    encoded = bytes(TensorMap(**AT, shape=(rows, 8), strides=(1024, 1), box=(8, 8)))
+    assert int.from_bytes(encoded[8:16], "little") == 2**64 - 1 - (0 if kept else 1 << 21)
 
 
 COPY_BOX = r"""
@@ -134,6 +145,28 @@ def test_a_moved_map_is_the_map_of_its_new_address(rows):
 
 
 @pytest.mark.gpu
+def test_a_map_is_what_cuda_python_encodes():
+    from cuda.bindings import driver as cu
+
+    tensor = torch.empty(5, 7, 40, device="cuda")[..., :36]
+    status, expected = cu.cuTensorMapEncodeTiled(
+        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+        3,
+        tensor.data_ptr(),
+        [*map(cu.cuuint64_t, (36, 7, 5))],
+        [*map(cu.cuuint64_t, (160, 7 * 160))],
+        [*map(cu.cuuint32_t, (16, 3, 2))],
+        [*map(cu.cuuint32_t, (1, 1, 1))],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    assert not status
+    assert bytes(TensorMap(tensor, (2, 3, 16))) == ctypes.string_at(expected.getPtr(), 128)
+
+
+@pytest.mark.gpu
 def test_fill_steps_and_conversion():
     tensor = torch.full((8, 4), 1 + 2**-20, device="cuda") * torch.arange(8).cuda()[:, None]
     tensor_map = TensorMap(tensor, (8, 12), element_strides=(2, 1), oob_fill="nan")
@@ -157,7 +190,7 @@ def test_the_rules_agree_with_the_driver():
             address=memory.data_ptr() + pick([0, 16], [4, 8]),
             dtype=dtype,
             itemsize=size,
-            shape=tuple(pick([1, 7, 300, 2**32], [0, 2**32 + 1]) for _ in range(rank)),
+            shape=tuple(pick([1, 7, 300, 2**31], [0, 2**32 + 1]) for _ in range(rank)),
             strides=(*(pick([0, 16, 4096, 2**39], [8, 2**40]) for _ in range(rank - 1)), size),
             box=(*(pick([1, 3, 19, 256], [0, 257]) for _ in range(rank - 1)), pick([16, 48], [3])),
             element_strides=tuple(pick([1, 1, 2, 8], [0, 9]) for _ in range(rank)),

@@ -115,7 +115,7 @@ def test_misaligned_tensors_and_bad_scales_are_refused():
         ({"q": shifted(q)}, "q must be aligned"),
         ({"out": shifted(q)}, "out must be aligned"),
         ({"kv_cache": (k, shifted(v))}, "kv_cache's V must be aligned"),
-        ({"k_scale": torch.ones(1)}, "k_scale must be a finite number or one float32 on cuda:0"),
+        ({"k_scale": torch.ones(1)}, "k_scale must be on a GPU"),
         ({"v_scale": torch.nan}, "v_scale must be a finite number"),
         ({"scale": "1"}, "scale must be a finite number"),
         ({"seq_lens": arguments["seq_lens"].cpu()}, "seq_lens must be on a GPU"),

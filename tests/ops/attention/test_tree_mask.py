@@ -113,8 +113,8 @@ def test_a_request_that_does_not_fit_is_marked_and_not_written():
         ({"tile_kv": 96}, "must be multiples of tile_q and tile_kv"),
         ({"step_q": 256}, "multiple of 32 up to 32,768, not 65,536"),
         ({"first_sparse": torch.zeros(3).int()}, "first_sparse needs out or max_kv_len"),
-        ({"out": torch.zeros(3)}, "out must be three tensors"),
-        ({"out": (torch.zeros(3),) * 3}, "bits must be uint32 or int32"),
+        ({"out": torch.zeros(3)}, "out must be 3 tensors, such as a TreeMask"),
+        ({"out": (torch.zeros(3),) * 3}, "out must have uint32 or int32 .* for its bits"),
         ({"out": (torch.zeros(3).int(),) * 3}, r"offsets must be int64 \[3\]"),
     ],
 )

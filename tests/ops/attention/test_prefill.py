@@ -124,6 +124,35 @@ def test_e4m3_sums_keep_a_long_history(head_dim):
     assert ((out - exact).norm(dim=-1) <= 0.01 * exact.norm(dim=-1)).all()
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("types", ["fp16", "bf16", "e4m3", "int8"])
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_equal_logits_of_any_size_give_the_mean_of_v(head_dim, types, sign):
+    dtype, keys = TYPES[types][0], 300
+    q = torch.ones(1, 1, 8, head_dim, device="cuda") * torch.arange(8, 16, device="cuda")[:, None]
+    k, v = torch.ones(1, keys, 2, head_dim), torch.randint(-8, 9, (1, keys, 2, head_dim))
+    mean = v[0].double().mean(0).repeat_interleave(4, 0)
+    q, k, v = (x.to("cuda", torch.float32).to(dtype) for x in (q, k, v))
+    for scale in (1.1, 2.3e3, 4.7e3, 1.3e5, 3.1e6, 7e20, 1e33):
+        for stats in (False, True):
+            result = prefill_attention(q, (k, v), scale=sign * scale, stats=stats)
+            out = result[0] if stats else result
+            # A weight is rounded after its sum is taken: by up to 2^-4 in e4m3, and else 2^-8.
+            rtol = 2**-4 + 2**-7 if dtype is E4M3 else 2**-6
+            torch.testing.assert_close(out[0, 0].double().cpu(), mean, rtol=rtol, atol=1e-3)
+
+
+def test_large_logits_pick_the_largest_and_leave_other_rows_alone():
+    torch.manual_seed(0)
+    q, k, v = torch.randint(-8, 9, (3, 1, 300, 2, 128), device="cuda").to(BF16)
+    small = prefill_attention(q, (k, v))
+    q[:, ::3] *= 2.0**30
+    out = prefill_attention(q, (k, v))
+    assert torch.equal(out[:, 1::3], small[:, 1::3])
+    exact = attend(q[0], k[0], v[0], None, {}, torch.double)[0]
+    torch.testing.assert_close(out[0, ::3].double(), exact[::3], rtol=2**-7, atol=1e-3)
+
+
 def test_nothing_to_do():
     q = torch.ones(2, 5, 2, 64, dtype=BF16, device="cuda")
     assert prefill_attention(q[:0], (q[:0], q[:0])).shape == (0, 5, 2, 64)

@@ -7,6 +7,7 @@ from jitcache import UsageError
 from jitcache.ops import Rope, decode_attention, generation_step, should_use, supports
 from support.decode_cases import E4M3, make_case
 
+HALF_ROTARY = {"rope_type": "default", "partial_rotary_factor": 0.5}
 LLAMA = {"dtype": "bfloat16", "head_dim": 128, "group_size": 4}
 
 
@@ -15,7 +16,7 @@ LLAMA = {"dtype": "bfloat16", "head_dim": 128, "group_size": 4}
     [
         ({}, None),
         ({"dtype": torch.half, "kv_dtype": torch.int8, "window": 4096, "page_size": 256}, None),
-        ({"arch": "sm_75"}, "need sm_80 or later"),
+        ({"arch": "sm_75"}, "needs sm_80 or later, not sm_75"),
         ({"head_dim": 72}, "multiple of 16"),
         ({"kv_dtype": "e5m2"}, "must be bfloat16, int8 or float8_e4m3fn"),
         ({"page_size": 24}, "power of two"),
@@ -66,8 +67,8 @@ def zeros(*shape, dtype=torch.bfloat16):
     ("change", "message"),
     [
         ({}, "q must be on a GPU"),
-        ({"q": [1.0]}, "q must be a torch tensor, not list"),
-        ({"kv_cache": (zeros(1),) * 3}, "kv_cache must be a torch tensor, not tuple"),
+        ({"q": [1.0]}, "q must be a torch tensor, not a sequence of 1"),
+        ({"kv_cache": (zeros(1),) * 3}, "kv_cache must be a torch tensor, not a sequence of 3"),
         ({"q": zeros(2, 1, 8, 128)}, r"q must be \[tokens, heads, head_dim\]"),
         ({"q": zeros(2, 8, 64)}, "q must have the cache's head_dim of 128"),
         ({"q": zeros(2, 7, 128)}, "q must have a multiple of the cache's 2 heads"),
@@ -96,11 +97,11 @@ def zeros(*shape, dtype=torch.bfloat16):
         ({"kv_starts": zeros(2, dtype=torch.int)}, "kv_starts goes with a row for each request"),
         ({"windw": 4}, "no keyword windw; did you mean window"),
         ({"window": 0}, "window must be an integer from 1"),
-        ({"window": [4]}, "an option has the wrong type"),
+        ({"window": [4]}, "window must be an integer from 1"),
         ({"softcap": -1.0}, "softcap must be a positive number"),
         ({"sinks": zeros(8)}, r"sinks must be float32 \[8\]"),
         ({"stats": zeros(2, 8, dtype=torch.float)}, r"stats must be float32 \[2, 8, 2\]"),
-        ({"bias": zeros(8)}, "takes no bias"),
+        ({"bias": zeros(8)}, "decode_attention has no keyword bias"),
         ({"rope": Rope(64)}, "takes Q and K already rotated"),
         ({"sink_tokens": 4}, "sink_tokens needs a cyclic_window"),
         ({"cyclic_window": 8, "sink_tokens": 8}, "sink_tokens must be an integer from 0 to 7"),
@@ -131,6 +132,8 @@ def test_wrong_arguments_are_named(change, message):
         ({"rope": Rope(256)}, "rope has 256 channels, and a head only 128"),
         ({"rope": 10000.0}, "rope must be a jitcache.ops.Rope"),
         ({"k_scale": 0}, "k_scale must not be zero"),
+        ({"rope": Rope(128, scaling=HALF_ROTARY)}, "rotates 64 of .* must be 64, not 128"),
+        ({"rope": Rope(64, scaling=HALF_ROTARY)}, "qkv must be on a GPU"),
         ({"kv_cache": zeros(1, 2, 16, 2, 128).expand(3, -1, -1, -1, -1)}, "must not overlap"),
     ],
 )

@@ -5,7 +5,7 @@ import torch
 from cuda.bindings import driver
 
 from jitcache.ops import Rope, generation_step
-from jitcache.ops.decode.config import APPEND
+from jitcache.ops.attention.decode.config import APPEND
 from support.decode_cases import AWKWARD, CACHES, E4M3, LAYOUTS, Case, Request, make_case
 from support.decode_reference import check, run
 from support.ropes import SCALINGS
@@ -62,9 +62,16 @@ def test_many_heads_and_a_strided_qkv_that_stays_as_it_was():
     assert torch.equal(case.arguments["qkv"], qkv)
 
 
+def test_the_result_may_be_written_over_the_packed_rows():
+    case = make_case([70, 3] * 70, (32, 8), step=True, rope=Rope(128))
+    expected, qkv = run(case), case.arguments["qkv"]
+    out = qkv.flatten()[: expected.numel()].view_as(expected)
+    assert torch.equal(generation_step(**case.arguments, out=out), expected)
+
+
 def test_append_leaves_shared_memory_for_the_attention():
     run(make_case([40], step=True))
-    append = APPEND.specialize(dtype="bfloat16", kv_dtype="bfloat16")._module(0).handle
+    append = APPEND.specialize(dtype="bfloat16", kv_dtype="bfloat16").load_on(0).handle
     carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
     assert driver.cuFuncGetAttribute(carveout, append)[1] == 100
 

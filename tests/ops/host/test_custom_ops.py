@@ -1,8 +1,5 @@
 """The operators as torch.library custom ops: traced here, and compiled and run on a GPU."""
 
-import inspect
-from typing import get_args, get_type_hints
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -10,7 +7,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jitcache import UsageError, ops
-from jitcache.ops.catalog import OPERATORS
 from support import traced_calls
 from support.traced_calls import CALLS, inputs
 
@@ -43,16 +39,6 @@ def assert_same(actual, expected):
     for a, b in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
         assert torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
-
-
-@pytest.mark.parametrize("name", [*OPERATORS, "pack_mask"])
-def test_the_schema_has_every_parameter(name):
-    operator = getattr(ops, name)
-    names = set(inspect.signature(operator).parameters) - {"out", "features"}
-    if features := get_type_hints(operator).get("features"):
-        names |= get_args(features)[0].__annotations__.keys()
-    schema = getattr(torch.ops.jitcache, name).into._schema
-    assert {it.name.removesuffix("_tensor") for it in schema.arguments[1:]} == names
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -89,9 +75,15 @@ def test_the_shape_functions():
     [
         (lambda x: ops.prefill_attention(x, kv_heads=1, windw=4), "has no keyword windw"),
         (lambda x: ops.prefill_attention(x, kv_heads=1, out_dtype="bf16"), "be a torch.dtype"),
-        (lambda x: ops.generation_step(x, (x, x), x), "qkv needs 2 dimensions"),
+        (lambda x: ops.generation_step(x, (x, x), x), r"qkv must be \[tokens, "),
         (lambda x: ops.generation_step(x[0].flatten(1), (x, x), x), "is layout right"),
-        (lambda x: ops.grouped_gemm(ops.BlockFp8(x, x), x, [1]), "both be BlockFp8"),
+        (lambda x: ops.grouped_gemm(ops.BlockFp8(x, x), x, [1]), "so w must be too"),
+        (lambda x: ops.grouped_gemm((x, x), (x, x), [1]), "a format's own tuple"),
+        (lambda x: ops.prefill_attention(x, kv_heads=1, window=True), "window must be an integer"),
+        (lambda x: ops.prefill_attention(x, kv_heads=1, scale="1"), "scale must be a number"),
+        (lambda x: ops.prefill_attention(x, kv_heads=1, out=3), "out must be a torch tensor"),
+        (lambda x: ops.pack_mask(x), "mask must be bool"),
+        (lambda x: ops.helix_merge(x), "needs the argument stats"),
     ],
 )
 def test_a_traced_call_names_what_is_wrong(call, message):
@@ -107,7 +99,10 @@ def test_defining_them_imports_no_compiler_and_lets_the_process_end(python):
 
 def test_a_rope_survives_its_text():
     rope = ops.Rope(64, style="gptj", scaling={"rope_type": "linear", "factor": 2})
-    assert ops.Rope.from_text(rope.text) == rope and ops.Rope.from_text(rope.text).dim == 64
+    assert bytes(ops.Rope.from_text(rope.text)) == bytes(rope)
+    partial = ops.Rope.from_text(ops.Rope(64, scaling={"partial_rotary_factor": 0.25}).text)
+    with pytest.raises(UsageError, match="must be 32, not 64"):
+        partial.require_fit(128)
 
 
 @pytest.mark.gpu
