@@ -11,7 +11,7 @@ from .measure import require_gpu
 
 NAMES = (
     *("decode", "step", "drafts", "merge", "tree_mask", "prefill", "gemm", "model"),
-    *("launch", "load", "build", "scale"),
+    *("launch", "host", "load", "build", "scale"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -37,7 +37,7 @@ ROWS = {
 def longest_compile(operator: str) -> float:
     times = []
     for row in ROWS[operator]:
-        for kernel, params in OPERATORS[operator].variants(row):
+        for kernel, params in OPERATORS[operator].builds(row):
             before = jitcache.stats().compile_seconds
             kernel.compile(arch="sm_90a", **params)
             times.append(jitcache.stats().compile_seconds - before)

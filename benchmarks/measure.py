@@ -71,16 +71,26 @@ def gpu_microseconds(contenders: Mapping[str, Sequence[Call]]) -> dict[str, floa
 
 
 def host_microseconds(contenders: Mapping[str, Call], rounds: int = 101) -> dict[str, float]:
-    """Time the host's side of a call, in turns of bursts too short to fill the launch queue."""
+    """Time the host's side of each call."""
+    return burst_microseconds({name: ([it] * 200).copy for name, it in contenders.items()}, rounds)
+
+
+def burst_microseconds(
+    contenders: Mapping[str, Callable[[], Sequence[Call]]], rounds: int
+) -> dict[str, float]:
+    """Take turns at the bursts that the contenders prepare, too short to fill the launch queue.
+
+    Return the host's median time for one call.
+    """
     import torch
 
-    burst = range(200)
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
-        for name, call in contenders.items():
+        for name, prepare in contenders.items():
+            burst = prepare()
             torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in burst:
+            for call in burst:
                 call()
             times[name].append(1e6 * (time.perf_counter() - start) / len(burst))
     return {name: median(values) for name, values in times.items()}
