@@ -10,7 +10,7 @@ from pathlib import Path
 from .measure import require_gpu
 
 NAMES = (
-    *("decode", "step", "drafts", "merge", "tree_mask", "prefill", "gemm", "model"),
+    *("decode", "step", "drafts", "merge", "tree_mask", "prefill", "paged", "gemm", "model"),
     *("launch", "host", "load", "build", "scale"),
 )
 

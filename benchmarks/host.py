@@ -48,6 +48,13 @@ def attention_cases() -> Iterator[tuple[str, Case]]:
         pages = {"kv_lens": lens[:2], "page_table": table[:2], "layout": "NHD"}
         return partial(ops.prefill_attention, q[:n], cache, cu_seqlens=starts, **pages, **options)
 
+    def any_mix(n: int, **options: object) -> Call:
+        lengths = (starts, lens[:2], table[:2])
+        return partial(ops.paged_attention, q[:n], cache, *lengths, layout="NHD", **options)
+
+    def append(n: int) -> Call:
+        return partial(ops.append_kv, k[:n], v[:n], cache, lens[:n], layout="NHD")
+
     def ragged(n: int) -> Call:
         lengths = {"cu_seqlens": starts, "cu_kv_seqlens": starts}
         return partial(ops.prefill_attention, q[:n], (k[:n], v[:n]), **lengths)
@@ -63,6 +70,9 @@ def attention_cases() -> Iterator[tuple[str, Case]]:
     yield "prefill_attention, paged", paged
     yield "prefill_attention, with features", partial(paged, alibi=True, **features)
     yield "prefill_attention, ragged K and V", ragged
+    yield "paged_attention", any_mix
+    yield "paged_attention, with features", partial(any_mix, **features)
+    yield "append_kv", append
 
 
 def helper_cases() -> Iterator[tuple[str, Case]]:

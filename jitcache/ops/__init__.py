@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..integrations.transformers import register_transformers as register_transformers
+    from .attention.append import append_kv as append_kv
     from .attention.decode import decode_attention as decode_attention
     from .attention.decode import generation_step as generation_step
     from .attention.decode.dispatch import should_use as should_use
     from .attention.decode.dispatch import supports as supports
     from .attention.helix import helix_merge as helix_merge
+    from .attention.paged import paged_attention as paged_attention
     from .attention.prefill import prefill_attention as prefill_attention
     from .attention.prefill.packed_mask import pack_mask as pack_mask
     from .attention.prefill.quantize import quantize_blocks as quantize_blocks

@@ -29,6 +29,9 @@ struct KvCache {
   } k, v;
   const int* starts;  // the left padding of a linear cache's rows; may be null
 
+  // TMA is slow for boxes of fewer tokens than a swizzle's pattern has.
+  INLINE bool is_gathered() const { return box_tokens < 8; }
+
   struct Place {
     int k_page, v_page, token;
   };

@@ -37,6 +37,13 @@ INLINE constexpr int clamp(int x, int low, int high) {
   return x < low ? low : x > high ? high : x;
 }
 
+// Divides numbers under 2^31 by a multiplication and a shift, which the host has worked out.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  INLINE u32 quotient(u32 x) const { return __umulhi(x, multiplier) + x >> shift; }
+};
+
 INLINE int lane_id() { return threadIdx.x % warp_size; }
 
 // Tells the compiler that all lanes have this value, so that it and what it steers can stay in

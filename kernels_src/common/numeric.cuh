@@ -186,7 +186,8 @@ struct Scale {
   const float* on_device;
   float on_host;
 
-  INLINE float get() const { return on_device ? *on_device : on_host; }
+  INLINE float at(int index) const { return on_device ? on_device[index] : on_host; }
+  INLINE float get() const { return at(0); }
 };
 
 }  // namespace jc

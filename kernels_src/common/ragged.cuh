@@ -8,20 +8,20 @@ namespace jc {
 // Where each request's tokens are: packed end to end, or in a padded row of its own.
 struct Lengths {
   const int* cu_seqlens;  // null where padded
-  const int* lens;        // may be null: then no row has padding
+  const int* lens;        // may be null: then no request has unused tokens
   int max_tokens;         // of the whole tensor where packed, or else of one row
 
   struct Span {
     int row, start, length;
-    int extent;  // with its padding
+    int extent;  // with its unused tokens
   };
 
   INLINE Span of(int request) const {
     if (!cu_seqlens)
       return {request, 0, lens ? clamp(lens[request], 0, max_tokens) : max_tokens, max_tokens};
     const int start = clamp(cu_seqlens[request], 0, max_tokens);
-    const int length = clamp(cu_seqlens[request + 1], start, max_tokens) - start;
-    return {0, start, length, length};
+    const int extent = clamp(cu_seqlens[request + 1], start, max_tokens) - start;
+    return {0, start, lens ? clamp(lens[request], 0, extent) : extent, extent};
   }
 };
 

@@ -5,8 +5,18 @@
 
 namespace jc {
 
-// An mbarrier: a shared-memory barrier that counts arrivals and bytes copied.
 // Define BARRIER_TIMEOUT_CYCLES to turn a deadlock into a trap.
+template <class Condition>
+INLINE void spin_until(Condition holds) {
+#ifdef BARRIER_TIMEOUT_CYCLES
+  for (const i64 start = clock64(); !holds();)
+    if (clock64() - start > BARRIER_TIMEOUT_CYCLES) __trap();
+#else
+  while (!holds()) {}
+#endif
+}
+
+// An mbarrier: a shared-memory barrier that counts arrivals and bytes copied.
 class Barrier {
  public:
   INLINE void init(int arrivals) {
@@ -34,14 +44,14 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
 
+  // Keeps the phase open until those copies have landed, and is no arrival itself.
+  INLINE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Returns once the phase of this parity is complete.
   INLINE void wait(u32 parity) {
-#ifdef BARRIER_TIMEOUT_CYCLES
-    for (const i64 start = clock64(); !try_wait(parity);)
-      if (clock64() - start > BARRIER_TIMEOUT_CYCLES) __trap();
-#else
-    while (!try_wait(parity)) {}
-#endif
+    spin_until([&] { return try_wait(parity); });
   }
 
   INLINE u32 address() const { return shared_address(&state); }
@@ -165,6 +175,17 @@ INLINE bool arrive_last(u32* counter, int expected) {
                : "l"(counter), "r"(expected - 1)
                : "memory");
   return before == expected - 1;
+}
+
+// Adds to a counter, and waits until other blocks have brought it to `total`. The caller then sees
+// all that they wrote before. It must wait only for blocks that are running.
+INLINE void add_and_wait(u32* counter, u32 amount, u32 total) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+  spin_until([&] {
+    u32 now;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+    return now == total;
+  });
 }
 
 // Programmatic dependent launch. Both do nothing in an ordinary launch.

@@ -66,10 +66,11 @@ INLINE u64 evict_first() {
   return policy;
 }
 
-// Starts a copy of 16 bytes, or of zeros if the source does not exist.
-INLINE void copy_async(u32 destination, const void* source, bool exists) {
+// Starts a copy of 16 bytes, of which the first `bytes` are read if the source exists.
+// The rest are zeros.
+INLINE void copy_async(u32 destination, const void* source, bool exists, int bytes = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(exists ? 16 : 0)
+               "r"(exists ? bytes : 0)
                : "memory");
 }
 

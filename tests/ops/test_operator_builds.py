@@ -41,6 +41,12 @@ ROWS = {
         {"dtype": "bfloat16", "format": "nvfp4", "routed": True},
         {"dtype": "bfloat16", "format": "nvfp4"},
     ],
+    "append_kv": [{"dtype": "bfloat16"}, {"dtype": "float16", "kv_dtype": "e4m3"}],
+    "paged_attention": [
+        {"dtype": "bfloat16", "kv_dtype": "e4m3", "head_dim": 128},
+        {"dtype": "bfloat16", "kv_dtype": "e4m3", "head_dim": 256, "softcap": True},
+        {"dtype": "bfloat16", "head_dim": 64, "sinks": True},
+    ],
     "quantize_blocks": [{"dtype": "float16", "out_dtype": "int8"}],
     "quantize_fp8": [{"dtype": "float16"}],
     "quantize_nvfp4": [{"dtype": "float16"}],

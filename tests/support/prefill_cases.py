@@ -12,9 +12,11 @@ from support.decode_reference import assert_accurate, half_step
 # (q_len, kv_len)
 AWKWARD = [(1, 1), (0, 5), (127, 127), (129, 129), (3, 0), (70, 333), (200, 65), (400, 400)]
 PACKED = ["packed", "packed and padded"]
+PAGED = ["NHD", "HND in one", "pool", "vLLM", "vLLM with tokens outermost"]
 LAYOUTS = [
     *PACKED,
-    *("ragged", "ragged in one", "padded", "padded HND", "linear", "NHD", "HND in one", "pool"),
+    *("ragged", "ragged in one", "ragged with unused tokens", "padded", "padded HND", "linear"),
+    *PAGED,
 ]
 
 # The bound on each row's relative L2 error where the weights are rounded to e4m3.
@@ -42,8 +44,10 @@ def make_case(
     value_dim=None,
     **arguments,
 ):
-    """`mask`, `sinks` and `slopes` may be True, for random ones."""
+    """`mask`, `sinks`, `slopes` and `head_scales` may be True, for random ones."""
     torch.manual_seed(0)
+    if arguments.pop("head_scales", False):
+        arguments |= {f"{name}_scale": (0.5 + torch.rand(heads[1])) for name in "qkv"}
     lengths = [(q_len, q_len) for q_len, _ in lengths] if layout in PACKED else lengths
     q_lens, kv_lens = map(list, zip(*lengths, strict=True))
     shapes = [(heads[0], head_dim), (heads[1], head_dim), (heads[1], value_dim or head_dim)]
@@ -107,17 +111,30 @@ def _make_input(name, lens, shape, dtype, arguments):
             own[:, -(-length // size) :] = torch.nan
         by_token = scales.repeat_interleave(size, 2).mT[..., None].double()
         return stored, [x * own[: len(x)] for x, own in zip(stored, by_token, strict=True)]
-    scale = float(arguments.setdefault(f"{name}_scale", scale))
+    given = arguments.setdefault(f"{name}_scale", scale)
+    if isinstance(given, torch.Tensor) and given.dim():  # one for each KV head
+        scale = given.div_(spread).double().repeat_interleave(shape[0] // len(given))[:, None]
+    else:
+        scale = float(given)
     return stored, [x.double() * scale for x in stored]
 
 
 def _first_key(position, arguments):
     in_chunk = position - position % arguments.get("chunk", NOWHERE) if position > 0 else 0
-    return max(in_chunk, position - arguments.get("window", NOWHERE) + 1)
+    return max(in_chunk, position - _sides(arguments)[0])
+
+
+def _sides(arguments):
+    """How many keys a query sees to its left and right."""
+    window = arguments.get("window", NOWHERE)
+    sides = window if isinstance(window, tuple) else (window - 1, -1)
+    return [NOWHERE if side in (-1, None) else side for side in sides]
 
 
 def _cast(x, dtype):
     """Rows are padded to the 16 bytes that copies need."""
+    if x.shape[-1] % 16 == 0:  # so the strides stay
+        return (x.nan_to_num(127) if dtype is torch.int8 else x).to(dtype)
     wide = torch.nn.functional.pad(x, (0, -x.shape[-1] % 16), value=torch.nan)
     return (wide.nan_to_num(127) if dtype is torch.int8 else wide).to(dtype)[..., : x.shape[-1]]
 
@@ -145,6 +162,10 @@ def _lay_out(stored, firsts, layout, page):
         qkv = torch.cat([join(q), join(k), join(v)], dim=-2)
         return tensors | {"qkv": (qkv, None, None), "kv_heads": k[0].shape[1]}
 
+    if layout == "ragged with unused tokens":
+        q, k, v = ([_ragged([part]) for part in x] for x in stored)
+        bounds, kv_bounds = (_ints([0, *(lens + 3).cumsum(0)]) for lens in (q_lens, kv_lens))
+        tensors = {"cu_seqlens": bounds, "q_lens": q_lens, "kv_lens": kv_lens}
     if layout.startswith("ragged"):
         tensors["cu_kv_seqlens"], kv = kv_bounds, [_ragged(k), _ragged(v)]
     elif padded_q or layout == "linear":
@@ -163,7 +184,10 @@ def _lay_out(stored, firsts, layout, page):
         kv = [half.transpose(1, 2) for half in kv]
     if "HND" in layout or layout == "NHD":
         tensors["layout"] = "NHD" if layout == "NHD" else "HND"
-    if layout == "pool":
+    if layout.startswith("vLLM"):
+        both = torch.cat(kv, dim=-1).transpose(1, 2)
+        kv = [both if "outermost" in layout else both.contiguous(), None]
+    elif layout == "pool":
         table = tensors["page_table"]
         tensors["page_table"] = torch.stack([table, table + len(kv[0])], dim=1)[:, None]
         kv = [torch.cat(kv), None]
@@ -192,8 +216,9 @@ def attend(q, k, v, custom, arguments, dtype):
             slopes = slopes_of(get("total_heads", heads))[get("head_offset", 0) :][:heads]
         logits = logits + (slopes.to(q.device)[:, None] * (j - p)[:, None]).to(dtype)
 
-    seen = (j > p - get("window", NOWHERE)) & (j >= p - p % get("chunk", NOWHERE))
-    if get("causal", custom is None):
+    (left, right), chunk = _sides(arguments), get("chunk", NOWHERE)
+    seen = (j >= p - left) & (j <= p + right) & (j // chunk == p.clamp(min=0) // chunk)
+    if get("causal", custom is None and not isinstance(get("window"), tuple)):
         seen &= j <= p
     if custom is not None:
         seen &= custom[: len(q), : len(k)]
@@ -216,11 +241,16 @@ def check_request(case, index, out, stats):
         slack = 0.02 if case.arguments["q"].dtype is E4M3 else 1e-3  # those sums keep 14 bits
         largest = logits.amax(-1)
         total = (logits - largest[..., None]).exp().nan_to_num().sum(-1)
+        if case.arguments.get("lse"):
+            torch.testing.assert_close(
+                stats.double(), largest + total.log(), atol=3 * slack, rtol=0
+            )
+            return
         torch.testing.assert_close(stats[..., 0].double(), largest, atol=slack, rtol=0)
         torch.testing.assert_close(stats[..., 1].double(), total, atol=0, rtol=2 * slack)
 
 
-def run(case):
+def run(case, operator=prefill_attention):
     """Call the operator on poisoned outputs, and check all of them."""
     arguments, device = dict(case.arguments), case.arguments["q"].device
     out = torch.full(case.shape, torch.nan, device=device).to(
@@ -228,9 +258,10 @@ def run(case):
     )
     stats = None
     if arguments.get("stats"):
-        stats = arguments["stats"] = torch.full((*case.shape[:-1], 2), torch.nan, device=device)
+        shape = case.shape[:-1] if arguments.get("lse") else (*case.shape[:-1], 2)
+        stats = arguments["stats"] = torch.full(shape, torch.nan, device=device)
 
-    prefill_attention(**arguments, out=out)
+    operator(**arguments, out=out)
 
     first, padded = 0, out.dim() == 4
     for index, (q, _, _) in enumerate(case.requests):
@@ -238,5 +269,8 @@ def run(case):
         if len(q):
             check_request(case, index, out[own], None if stats is None else stats[own])
         assert not padded or not out[index, len(q) :].float().any()
+        if not padded and "q_lens" in arguments:
+            first += 3
+            assert not out[first - 3 : first].float().any()
     assert padded or out[first:].float().isnan().all()
     return out

@@ -86,6 +86,16 @@ def prefill_quantised(q, k, v, **_):
     return ops.prefill_attention(q, (k, v), block_size=64, **scales)
 
 
+def prefill_in_a_window(q, k, v, **_):
+    return ops.prefill_attention(q, (k, v), window=(5, None), stats=True, lse=True)
+
+
+def engine_step(q, k, v, pool, lens, table, sinks, **_):
+    cache, bounds = pool.clone(), torch.arange(len(lens) + 1).to(lens)
+    ops.append_kv(k[:, 0], v[:, 0], cache, 16 * table[:, 0], layout="NHD", k_scale=sinks[:2] + 9)
+    return ops.paged_attention(q[:, 0], cache, bounds, lens, table, layout="NHD", window=(30, 0))
+
+
 def merge(q, stats, **_):
     return ops.helix_merge(q[:, :2].transpose(0, 1), stats, scale=0.5, out_stats=True)
 
@@ -111,8 +121,9 @@ def gemm_in_nvfp4(x, w, ends, **_):
     return ops.grouped_gemm(ops.quantize_nvfp4(x, 256.0), ops.quantize_nvfp4(w), ends)
 
 
-CALLS = [
+FIRST_RELEASE_CALLS = [
     *(decode, decode_with_features, decode_into, step),
     *(prefill, prefill_into_a_tail, prefill_packed, prefill_with_a_mask, prefill_quantised),
     *(merge, tree_mask, gemm, gemm_with_host_counts, gemm_in_fp8, gemm_in_nvfp4),
 ]
+CALLS = [*FIRST_RELEASE_CALLS, prefill_in_a_window, engine_step]

@@ -16,6 +16,9 @@ Sinks = Annotated[PerHead, Feature("Sinks")]
 Stats = Annotated[bool | Tensor, SecondResult(), Feature("Stats")]
 
 
-def attention_results(shape: tuple[int, ...], dtype: str, with_stats: object) -> list[Result]:
+def attention_results(
+    shape: tuple[int, ...], dtype: str, with_stats: object, *, as_lse: object = False
+) -> list[Result]:
     out = Result("out", shape, dtype)
-    return [out, Result("stats", (*shape[:-1], 2), "float32")] if with_stats else [out]
+    stats = Result("stats", shape[:-1] if as_lse else (*shape[:-1], 2), "float32")
+    return [out, stats] if with_stats else [out]

@@ -11,7 +11,7 @@ from ..host.specs import Spec
 from ..host.structs import TENSOR_MAP, Filled
 from ..host.symbols import minimum
 
-_HALF = Layout(
+HALF = Layout(
     address="pointer",
     **dict.fromkeys(("page_stride", "head_stride", "token_stride"), "int64"),
     pages="int32",
@@ -26,10 +26,12 @@ KV_CACHE = Layout(
     v_table_offset="int64",
     page_shift="int32",
     box_tokens="int32",
-    k=_HALF,
-    v=_HALF,
+    k=HALF,
+    v=HALF,
     starts="pointer",
 )
+
+MIN_TMA_PAGE = 8  # tokens; a kernel that takes smaller pages gathers them
 
 PAIR = ("{}", "{}'s V")
 """What messages call the members of a (K, V) pair."""
@@ -81,22 +83,23 @@ class KvCache(NamedTuple):
             table_stride = table.strides[0]
             if table.rank == 4:
                 table_stride, v_table_offset = table.stride_across_first_two(), table.strides[2]
+        by_tma = tile_tokens and box_tokens >= MIN_TMA_PAGE
         return call.fill(
             KV_CACHE,
-            k_map=call.tensor_map(k, box_tokens) if tile_tokens else None,
-            v_map=call.tensor_map(v, box_tokens) if tile_tokens else None,
+            k_map=call.tensor_map(k, box_tokens) if by_tma else None,
+            v_map=call.tensor_map(v, box_tokens) if by_tma else None,
             table=table,
             table_stride=table_stride,
             v_table_offset=v_table_offset,
             page_shift=page_shift,
             box_tokens=box_tokens,
-            k=_half_fields(k),
-            v=_half_fields(v),
+            k=half_fields(k),
+            v=half_fields(v),
             starts=starts,
         )
 
 
-def _half_fields(half: Spec) -> dict[str, Any]:
+def half_fields(half: Spec) -> dict[str, Any]:
     page_stride, head_stride, token_stride, _ = half.byte_strides
     return {
         "address": half,
@@ -114,47 +117,76 @@ def find_cache(
     starts: Spec | None,
     layout: str | None,
     requests: int,
+    min_page: int = MIN_TMA_PAGE,
 ) -> KvCache:
     """Check a cache, with its page table or else its rows' starts."""
-    two_entries = table is not None and table.rank == 4
-    if layout is None:
-        if not two_entries and (table or isinstance(kv, tuple)):
+    if not table:
+        k, v = _halves(kv, layout or (None if isinstance(kv, tuple) else "HND"), is_linear=True)
+        if k.shape[0] < requests:
             raise UsageError(
-                'layout must be "NHD" for pages of [tokens, heads, D] or "HND" for pages of '
-                "[heads, tokens, D], not None"
+                f"without page_table, kv_cache needs a row for each of {requests} requests, "
+                f"and has {k.shape[0]}"
             )
-        layout = "HND"  # as TensorRT-LLM has it
+        return KvCache(k, v, None, starts)
 
+    if table.rank == 4:  # K and V entries, into pages of HND as TensorRT-LLM has them
+        if not isinstance(kv, tuple):
+            kv.require(kv.rank == 4, "be a pool of 4 dimensions, as page_table has K and V entries")
+            kv = kv, kv
+        layout = layout or "HND"
+    k, v = find_pages(kv, layout, min_page)
+    _check_table(table, requests)
+    if starts:
+        raise UsageError("kv_starts goes with a row for each request, not a page_table")
+    return KvCache(k, v, table)
+
+
+def find_pages(
+    kv: Spec | tuple[Spec, Spec], layout: str | None, min_page: int
+) -> tuple[Spec, Spec]:
+    """Return a paged cache's K and V."""
+    if isinstance(kv, Spec) and kv.rank == 4:  # vLLM's, whose shape is HND in any order of memory
+        kv.require_aligned_rows()
+        heads_outermost = kv.strides[1] > kv.strides[2] and 1 not in kv.shape[1:3]
+        kv.require(
+            layout != "NHD" or not heads_outermost,
+            "be [pages, heads, tokens, 2 * D], with no layout; transpose one that has tokens first",
+        )
+        pair = kv.split_last(2)
+        kv, layout = (pair.select(0, 1, 2, 4), pair.advance(3, 1).select(0, 1, 2, 4)), "HND"
+    k, v = _halves(kv, layout, is_linear=False)
+    require_page_size(int(k.shape[2]), f"kv_cache's page size as {layout}", min_page)
+    return k, v
+
+
+def value_dim_of(kv: Spec | tuple[Spec, Spec], table: Spec | None) -> int:
+    """Return V's head size from shapes alone, which have not been checked yet."""
+    v = kv[-1] if isinstance(kv, tuple) else kv
+    v.require(v.rank >= 3, "have heads and channels")
+    is_packed = v is kv and v.rank == 4 and table and table.rank != 4
+    return v.shape[-1] // 2 if is_packed else v.shape[-1]
+
+
+def _halves(kv: Spec | tuple[Spec, Spec], layout: str | None, is_linear: bool) -> tuple[Spec, Spec]:
+    if layout is None:
+        raise UsageError(
+            'layout must be "NHD" for pages of [tokens, heads, D] or "HND" for pages of '
+            "[heads, tokens, D], not None"
+        )
     if isinstance(kv, tuple):
         k, v = kv
         k.require(k.rank == 4, "have 4 dimensions")
-    elif two_entries:
-        kv.require(kv.rank == 4, "be a pool of 4 dimensions, as page_table has K and V entries")
-        k = v = kv
     else:
         kv.require(kv.rank == 5 and kv.shape[1] == 2, "be a (K, V) pair or [pages, 2, ...] in 5-D")
         k, v = split_halves(kv)
-    if not table:
+    if is_linear:
         k.vary(0, 1 if layout == "NHD" else 2)
     v.require(
         v.rank == 4 and v.has_shape((*k.shape[:3], v.shape[3])), f"have K's shape {list(k.shape)}"
     )
     for half in (k, v):
         half.require_aligned_rows()
-    if layout == "NHD":
-        k, v = k.select(0, 2, 1, 3), v.select(0, 2, 1, 3)
-
-    if table:
-        _check_table(table, requests)
-        require_page_size(int(k.shape[2]), f"kv_cache's page size as {layout}")
-        if starts:
-            raise UsageError("kv_starts goes with a row for each request, not a page_table")
-    elif k.shape[0] < requests:
-        raise UsageError(
-            f"without page_table, kv_cache needs a row for each of {requests} requests, "
-            f"and has {k.shape[0]}"
-        )
-    return KvCache(k, v, table, starts)
+    return (k.select(0, 2, 1, 3), v.select(0, 2, 1, 3)) if layout == "NHD" else (k, v)
 
 
 def split_halves(kv: Spec) -> tuple[Spec, Spec]:
@@ -164,9 +196,9 @@ def split_halves(kv: Spec) -> tuple[Spec, Spec]:
     return kv.select(*others), kv.advance(1, 1).select(*others)
 
 
-def require_page_size(size: object, name: str = "the page size") -> None:
-    if not isinstance(size, int) or size < 8 or size.bit_count() != 1:
-        raise UsageError(f"{name} must be a power of two from 8, not {size!r}")
+def require_page_size(size: object, name: str = "the page size", least: int = MIN_TMA_PAGE) -> None:
+    if not isinstance(size, int) or size < least or size.bit_count() != 1:
+        raise UsageError(f"{name} must be a power of two from {least}, not {size!r}")
 
 
 def _check_table(table: Spec, requests: int) -> None:

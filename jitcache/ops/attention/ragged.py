@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...errors import UsageError
 from ...runtime.layout import Layout
 from ..host.checks import MAX_TOKENS
 from ..host.specs import Spec
@@ -21,7 +20,7 @@ class Tokens(NamedTuple):
 
 
 def find_tokens(x: Spec, cu_seqlens: Spec | None, lens: Spec | None) -> Tokens:
-    """`x` is ragged if it has `cu_seqlens`. Otherwise it is padded, and may have `lens`."""
+    """`x` is ragged if it has `cu_seqlens`. Otherwise it is padded. Both may have `lens`."""
     if cu_seqlens:
         x.require(x.rank == 3, f"be [tokens, heads, D], as there is {cu_seqlens.name}")
         x.vary(0)
@@ -42,8 +41,6 @@ def length_fields(
     cu_seqlens: Spec | None, lens: Spec | None, requests: int, max_tokens: int
 ) -> dict[str, Any]:
     """Check a batch's lengths, and return the values of LENGTHS."""
-    if cu_seqlens and lens:
-        raise UsageError(f"pass {cu_seqlens.name} or {lens.name}, not both")
     if cu_seqlens:
         cu_seqlens.require_dense("int32", requests + 1)
     if lens:

@@ -13,7 +13,7 @@ from .scratch import own_scratch
 from .specs import Spec
 
 _LIBRARY = torch.library.Library("jitcache", "FRAGMENT")
-_AS_TENSOR = "_tensor"
+_AS_TENSOR, _AS_PAIR = "_tensor", "_pair"
 
 _INTEGERS = (int, torch.SymInt)
 
@@ -51,6 +51,10 @@ class CustomOp:
             for type_, own in zip(types, (name, name + _AS_TENSOR), strict=False):
                 self._types[own] = type_
                 spelt.append(f"{type_} {own}" if required else f"{type_}? {own}=None")
+        for name, (kind, *_) in operator.table.items():
+            if kind.pair_schema:
+                self._types[name + _AS_PAIR] = kind.pair_schema
+                spelt.append(f"{kind.pair_schema}? {name}{_AS_PAIR}=None")
         name, listed = operator.name, ", ".join(spelt)
 
         filling = f"(Tensor(z!)[] results, {listed}) -> ()"
@@ -84,6 +88,8 @@ class CustomOp:
                 raise UsageError(f"{self._operator.name} needs the argument {name}")
             if isinstance(value, torch.Tensor) and name + _AS_TENSOR in self._types:
                 flat[name + _AS_TENSOR] = value
+            elif isinstance(value, (tuple, list)) and kind.pair_schema:
+                flat[name + _AS_PAIR] = _as_type(name, kind.pair_schema, kind.to_schema(value))
             elif value is not None:
                 flat[name] = _as_type(name, self._types[name], kind.to_schema(value))
         return [flat.get(name) for name in self._types]
@@ -93,7 +99,7 @@ class CustomOp:
         arguments = {}
         for own, value in zip(self._types, values, strict=False):
             if value is not None:
-                name = own.removesuffix(_AS_TENSOR)
+                name = _parameter_of(own)
                 arguments[name] = self._operator.table[name].kind.from_schema(value)
         return arguments
 
@@ -101,7 +107,7 @@ class CustomOp:
         """The shape function: returns uninitialised results."""
         call = {name: it.kind.default for name, it in self._operator.table.items()}
         for own, value in zip(self._types, values, strict=False):
-            name = own.removesuffix(_AS_TENSOR)
+            name = _parameter_of(own)
             if isinstance(value, list):
                 members = [_described(name, it) for it in value]
                 call[name] = self._operator.table[name].kind.from_schema(members)
@@ -134,7 +140,7 @@ class CustomOp:
         arguments = self._restore(values)
         if second := self._operator.second_result:
             arguments.update(zip(("out", second), [*results, None], strict=False))
-        else:
+        elif results:
             arguments["out"] = self._joined(results)
         with own_scratch():
             self._function(**arguments)
@@ -144,6 +150,11 @@ class CustomOp:
             return tensors[0]
         returns = self._operator.returns
         return tuple(tensors) if returns is tuple else returns(*tensors)
+
+
+def _parameter_of(own: str) -> str:
+    """Return the table's name for one of a schema's parameters."""
+    return own.removesuffix(_AS_TENSOR).removesuffix(_AS_PAIR)
 
 
 def _define(name: str, signature: str, run: Any, fake: Any = None) -> Any:

@@ -75,7 +75,7 @@ class Operator:
     """
 
     plan: Callable[["Call"], None]
-    results: Callable[[Any], list[Result]]
+    results: Callable[[Any], list[Result]] = lambda _: []
     candidates: Callable[[Problem, str], Sequence[Build]]
     variants: Callable[[Problem, str], Iterable[Build]] | None = None
     fields: tuple[str, ...] = ()

@@ -81,8 +81,18 @@ def public_function(operator: Operator) -> Callable[..., Any]:
     # Profilers and torch.compile tell functions apart by their code.
     call.__code__ = call.__code__.replace(co_name=operator.name, co_qualname=operator.name)
     custom_op = CustomOp(operator, call)
-    function = update_wrapper(operator.wrap(call), operator.declared)
+    wrap = operator.wrap if "out" in operator.table else _without_result
+    function = update_wrapper(wrap(call), operator.declared)
     function.__module__ = "jitcache.ops"
+    return function
+
+
+def _without_result(call: Callable[..., Any]) -> Callable[..., None]:
+    """A plan with no result returns an empty tuple, since None says that it did not run."""
+
+    def function(*args: Any, **options: Any) -> None:
+        call(*args, **options)
+
     return function
 
 

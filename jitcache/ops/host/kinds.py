@@ -41,6 +41,9 @@ class Kind:
     schema = "Tensor"
     """Its type in a custom op's schema. With "float|Tensor", `x` gives `x` and `x_tensor`."""
 
+    pair_schema = ""
+    """Where it may also be a pair, the type of `x_pair`, which comes at the schema's end."""
+
     default: Any = None
     """What None stands for, which is the same as leaving the argument out."""
 

@@ -24,7 +24,7 @@ from .kinds import Dense, type_name
 from .scratch import shared_scratch
 from .shipped import DEFAULT_ARCH, Build
 from .specs import Spec, dense_strides
-from .structs import SCALE, Filled, scale_fields
+from .structs import DIVISOR, SCALE, Filled, divisor_fields, scale_fields
 from .symbols import Action, Memoized, as_tuple, expression, now, varies
 
 _ANY_ADDRESS = 1024
@@ -125,11 +125,16 @@ class Call:
         return expression("{0}[0]", addresses), expression("{0}[1]", addresses)
 
     def tensor_map(
-        self, spec: Spec, rows: int, slab_bytes: int | None = None, l2_promotion: int = 128
+        self,
+        spec: Spec,
+        rows: int | tuple[int, int],
+        slab_bytes: int | None = None,
+        l2_promotion: int = 128,
     ) -> Memoized | None:
         """Return a map of rank 4 whose box is `rows` rows of one slab of a SwizzledTile.
 
-        By default the tile spans the tensor's last dimension, and the slab follows from that.
+        Two numbers of rows span the two dimensions before the last. By default the tile spans
+        the tensor's last dimension, and the slab follows from that.
         """
         if 0 in spec.shape:  # nothing will be copied
             return None
@@ -137,7 +142,8 @@ class Call:
         if not slab_bytes:
             row_bytes = spec.shape[-1] * spec.itemsize
             slab_bytes = 128 if row_bytes > 64 else 64 if row_bytes > 32 else 32
-        box = (1, 1, int(rows), slab_bytes // spec.itemsize)
+        outer, inner = rows if isinstance(rows, tuple) else (1, rows)
+        box = (1, int(outer), int(inner), slab_bytes // spec.itemsize)
         like = TensorMap(_ANY_ADDRESS, box, dtype=spec.dtype, shape=box, l2_promotion=l2_promotion)
         sizes, strides = (1, 1, *spec.shape)[:-5:-1], (0, 0, *spec.byte_strides)[-2:-5:-1]
         # The stride of a dimension of size 1 may be anything, and the driver wants a legal one.
@@ -154,6 +160,8 @@ class Call:
         for name, value in values.items():
             if layout.fields.get(name) is SCALE and value is not None:
                 values[name] = scale_fields(value)
+            elif layout.fields.get(name) is DIVISOR:
+                values[name] = divisor_fields(int(value))
         return Filled(layout, values)
 
     def launch(

@@ -47,7 +47,7 @@ class WarpAttention {
       accumulate(logits, step, v, first + 16 * step, range.from(16 * step));
   }
 
-  INLINE void store(Partial<C>* partials) {
+  INLINE void store(PartialRow<C>* partials) {
 #pragma unroll
     for (int t = 0; t < C::row_tiles; ++t) row_tiles[t].store(partials + 8 * t);
   }

@@ -3,7 +3,7 @@
 
 #include "../../common/features.cuh"
 #include "../kv_cache.cuh"
-#include "../online_softmax.cuh"
+#include "../split_kv.cuh"
 #include "params.cuh"
 
 namespace jc::decode {
@@ -65,19 +65,14 @@ struct Config {
   static_assert(row_warps == 1 || row_warps == 2 || row_warps == 4, "1, 2 or 4 warps divide Rows");
 };
 
-// One row's attention over some of its tokens, not yet normalised. The padding also spreads a
-// warp's stores over the banks.
 template <class C>
-struct alignas(16) Partial {
-  float values[C::fragments * 16];
-  OnlineSoftmax softmax;
-};
+using PartialRow = Partial<C::fragments * 16>;
 
 // Split-KV: a block's share of the tiles can cut a request at each of its two ends. It continues
 // the request that an earlier block began, and opens one that a later block finishes.
 template <class C>
 struct BlockScratch {
-  Partial<C> continuing[C::rows], opening[C::rows];
+  PartialRow<C> continuing[C::rows], opening[C::rows];
 };
 
 // How one channel of K rotates with its position.
@@ -91,7 +86,7 @@ struct Shared {
   struct Stage {
     typename C::Tile k, v;
   } stages[C::stages];
-  Partial<C> partials[C::kv_warps][C::rows];
+  PartialRow<C> partials[C::kv_warps][C::rows];
   RopeChannel channels[C::position_shift ? C::fragments * 16 : 1];
   Pipeline<C::stages> pipeline;
 

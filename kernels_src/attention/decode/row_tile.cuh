@@ -46,10 +46,10 @@ class RowTile {
     mma<Operand>(output[fragment], values, weights);
   }
 
-  INLINE void store(Partial<C>* partials) {
+  INLINE void store(PartialRow<C>* partials) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      Partial<C>& partial = partials[fragment_column() + r];
+      PartialRow<C>& partial = partials[fragment_column() + r];
       softmax[r].sum = sum_of_lanes<4, warp_size>(softmax[r].sum);
       if (fragment_row() == 0) partial.softmax = softmax[r];
 #pragma unroll

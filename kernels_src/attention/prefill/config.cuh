@@ -8,6 +8,22 @@
 #include "../../common/wgmma.cuh"
 #include "params.cuh"
 
+#ifndef OTHER_REGS
+#define OTHER_REGS 40
+#endif
+#ifndef KWG_REGS
+#define KWG_REGS 224
+#endif
+#ifndef PACE
+#define PACE 0.85f
+#endif
+#ifndef TAIL
+#define TAIL 0.25f
+#endif
+#ifndef MAX_STAGES
+#define MAX_STAGES 4
+#endif
+
 namespace jc::prefill {
 
 // What becomes of a K or V tile between its copy and its use.
@@ -20,6 +36,7 @@ struct KvTraits {
   using StoredType = Stored;
   static constexpr Conversion conversion = How;
   static constexpr bool converted = How != Conversion::none;
+  static constexpr int stored_bytes = Channels * sizeof(Stored);  // of a token
   static constexpr int channels = ceil_div(Channels, 16) * 16;
 
   using Copy = SwizzledTile<Stored, Tokens, Channels>;
@@ -44,12 +61,17 @@ struct Config {
   static constexpr int value_dim = ValueDim;
   static constexpr int consumers = Consumers;  // warpgroups
   static constexpr int tile_q = consumers * warpgroup_rows, tile_kv = TileKv;
-  static constexpr int threads = (consumers + 1) * warpgroup_threads;
+  static constexpr int consumer_threads = consumers * warpgroup_threads;
+
+  // A custom mask and block scales are laid out for tiles of one head.
+  static constexpr bool packs_heads = !custom_mask && !block_scales;
 
   // K is multiplied in Q's type. V is in e4m3 where both are narrow and the registers hold the
   // second set of accumulators that this needs, and else in 16 bits.
   static constexpr bool fp8_weights =
       sizeof(Query) == 1 && same_type<Value, e4m3> && ValueDim <= 128;
+  // e4m3 weights are multiplied by 2^8, to use the type's range.
+  static constexpr float weight_shift = fp8_weights ? 8 : 0;
   static constexpr bool v_as_stored = sizeof(Value) == 2 || fp8_weights;
   using QTile = SwizzledTile<Query, tile_q, HeadDim>;
   using K = KvTraits<Key, Query, tile_kv, HeadDim,
@@ -62,14 +84,19 @@ struct Config {
   static constexpr int score_steps = ceil_div(HeadDim * sizeof(Query), 32);
   static constexpr int value_steps = tile_kv * sizeof(typename V::Operand) / 32;
 
-  static constexpr int producer_registers = consumers == 2 ? 40 : 32;
-  static constexpr int consumer_registers = consumers == 2 ? 232 : 160;
-
-  // Q stays in registers where they have room, which spares shared memory's bandwidth.
   static constexpr int acc_registers =
       tile_kv / 2 + 4 * value_steps + (1 + fp8_weights) * V::channels / 2;
   static constexpr int other_registers =
-      40 + 16 * (softcap || alibi || custom_mask || block_scales) + 32 * integer_scores;
+      OTHER_REGS + 16 * (softcap || alibi || custom_mask || block_scales) + 32 * integer_scores;
+
+  // Two warps cannot widen both K and V in a step's time. So K gets a warpgroup of its own, where
+  // the consumers can spare the registers.
+  static constexpr bool k_warpgroup = K::converted && acc_registers + other_registers <= KWG_REGS;
+  static constexpr int threads = consumer_threads + (1 + k_warpgroup) * warpgroup_threads;
+  static constexpr int producer_registers = consumers == 2 && !k_warpgroup ? 40 : 32;
+  static constexpr int consumer_registers = consumers == 3 ? 160 : k_warpgroup ? 224 : 232;
+
+  // Q stays in registers where they have room, which spares shared memory's bandwidth.
   static constexpr bool q_in_registers =
       acc_registers + 4 * score_steps + other_registers <= consumer_registers;
 
@@ -82,21 +109,35 @@ struct Config {
   static constexpr int spare = room - 2 * tile_bytes - copy_stages * copy_bytes;
   static constexpr int q_stages = !q_in_registers && spare >= int(sizeof(QTile)) ? 2 : 1;
   static constexpr int stages =
-      clamp(2 + (spare - (q_stages - 1) * int(sizeof(QTile))) / tile_bytes, 2, 4);
+      clamp(2 + (spare - (q_stages - 1) * int(sizeof(QTile))) / tile_bytes, 2, MAX_STAGES);
 
   static_assert(consumers == 2 || consumers == 3, "registers are divided for 2 or 3 consumers");
   static_assert(spare >= 0, "Q and two stages of K and V must fit in shared memory");
   static_assert(!custom_mask || tile_kv % 64 == 0, "a packed mask has tiles of 64 keys");
 };
 
-// One head's attention for a tile of one request's queries.
+enum Queue { memory_bound, compute_bound };
+
+// How a launch is divided among its blocks: see balance.cuh.
+struct Balance {
+  float parts_per_step;  // of split-KV; 0 where no request is split
+  int tiles[2];          // in each Queue
+  int memory_blocks;     // those that start on the memory-bound queue
+  int tiles_taken;       // by this block
+};
+
+// The attention of a tile of one request's rows, over all of their keys or a part of them.
 struct WorkTile {
-  int request, head;  // the request is -1 when all is done
+  int request;  // -1 when all is done
+  int head, kv_head;  // `head` is the first of its pack
   Lengths::Span q;
   int first_query, first_position;
   int kv_start;
   int valid_begin, valid_end;  // keys outside these are no input, and may be NaN
   int first_key, last_key;     // where its lowest and highest tiles of keys start
+  int parts, first_partial;    // of split-KV: each of the request's rows has `parts` partials
+  float logit_scale, out_scale;
+  bool reads_keys_once;        // no other work tile has them, so they need not stay in L2
 
   template <class C>
   INLINE bool has_only_valid_keys(int key) const {
@@ -104,7 +145,18 @@ struct WorkTile {
   }
 };
 
-constexpr int converter_warps = 2;
+// A row of a work tile: how many queries and heads it lies past the first row's.
+template <class C>
+struct TileRow {
+  int query, head;
+
+  INLINE TileRow(const Params& params, int row)
+      : query(C::packs_heads ? params.pack.quotient(row) : row),
+        head(C::packs_heads ? row - query * params.pack.value : 0) {}
+};
+
+template <class C, bool IsV>
+constexpr int converter_warps = C::k_warpgroup && !IsV ? 4 : 2;
 
 template <class C, class H, bool = H::converted>
 struct Buffers {
@@ -132,7 +184,7 @@ struct Rings {
   Pipeline<Buffers<C, H>::copy_stages> copied;
   TileScales scales[C::stages];  // they travel with K
 
-  INLINE void init() {
+  INLINE void init(int converter_warps) {
     ready.init(1, 4 * C::consumers);
     copied.init(1, converter_warps);
   }
@@ -148,12 +200,13 @@ struct Shared {
   Rings<C, typename C::V> v_rings;
   WorkTile work_tiles[4];
   Pipeline<4> work_ring;
+  Balance balance;
 
   // Every warp but the scheduler's reads each work tile.
   INLINE void init() {
     q_ring.init(1, 4 * C::consumers);
-    k_rings.init();
-    v_rings.init();
+    k_rings.init(converter_warps<C, false>);
+    v_rings.init(converter_warps<C, true>);
     work_ring.init(1, C::threads / warp_size - 1);
   }
 

@@ -12,15 +12,15 @@ template <class C, class H, bool IsV>
 class Converter {
   using Copy = typename H::Copy;
   using Tile = typename H::Tile;
-  static constexpr int threads = converter_warps * warp_size;
+  static constexpr int warps = converter_warps<C, IsV>, threads = warps * warp_size;
 
  public:
   INLINE Converter(Buffers<C, H>& buffers, Rings<C, H>& rings) : buffers(buffers), rings(rings) {}
 
-  INLINE void pass(const WorkTile& work, int key) {
-    const bool needs_clearing = IsV && !work.template has_only_valid_keys<C>(key);
+  INLINE void pass(const WorkTile& work, int key, bool gathered) {
+    const bool needs_clearing = IsV && !gathered && !work.template has_only_valid_keys<C>(key);
     const auto to = ready.next();
-    if (!H::converted && !needs_clearing) return;
+    if (!H::converted && !needs_clearing && !gathered) return;
     const auto from = copied.next();
     Tile& tile = buffers.tiles[to.stage];
 
@@ -34,7 +34,7 @@ class Converter {
       rings.ready.acquire(to);
       if constexpr (H::conversion == Conversion::widen) widen(copy, tile);
       else transpose(copy, tile);
-    } else {
+    } else if (needs_clearing) {
       clear(tile, work, key);
     }
     fence_proxy_async();
@@ -45,7 +45,7 @@ class Converter {
 
  private:
   static INLINE u32 thread() { return threadIdx.x % threads; }
-  static INLINE void sync() { WarpGroupBarrier<1, threads>::sync(); }
+  static INLINE void sync() { WarpGroupBarrier<IsV ? 1 : 6, threads>::sync(); }
 
   static INLINE void clear(Copy& copy, const WorkTile& work, int key) {
     constexpr u32 pieces = Copy::slabs * Copy::slab_bytes / 16;
@@ -62,13 +62,23 @@ class Converter {
       const float2 low = unpack<f16>(wide.x), high = unpack<f16>(wide.y);
       return uint2{pack<bf16>(low.x, low.y), pack<bf16>(high.x, high.y)};
     };
+    // A thread keeps to a few rows, and loads each piece while it widens the one before.
+    constexpr u32 across = threads > C::tile_kv ? threads / C::tile_kv : 1;
+    static_assert(threads % C::tile_kv == 0 || C::tile_kv % threads == 0);
 #pragma unroll 1
-    for (u32 i = thread(); i < C::tile_kv * H::channels / 16; i += threads) {
-      const u32 row = i % C::tile_kv, byte = i / C::tile_kv * 16;
-      const uint4 narrow = copy.at(row, byte);
-      const uint2 x = four(narrow.x), y = four(narrow.y), z = four(narrow.z), w = four(narrow.w);
-      tile.at(row, 2 * byte) = {x.x, x.y, y.x, y.y};
-      tile.at(row, 2 * byte + 16) = {z.x, z.y, w.x, w.y};
+    for (u32 row = thread() % C::tile_kv; row < C::tile_kv; row += threads) {
+      const u32 first = across > 1 ? thread() / C::tile_kv * 16 : 0;
+      uint4 next = copy.at(row, first);
+#pragma unroll(IsV ? 2 : 8)
+      for (u32 offset = 0; offset < H::channels; offset += 16 * across) {
+        const u32 byte = first + offset;
+        if (byte >= H::channels) break;
+        const uint4 narrow = next;
+        if (byte + 16 * across < H::channels) next = copy.at(row, byte + 16 * across);
+        const uint2 x = four(narrow.x), y = four(narrow.y), z = four(narrow.z), w = four(narrow.w);
+        tile.at(row, 2 * byte) = {x.x, x.y, y.x, y.y};
+        tile.at(row, 2 * byte + 16) = {z.x, z.y, w.x, w.y};
+      }
     }
   }
 
@@ -78,7 +88,7 @@ class Converter {
     constexpr int across = H::channels / 16, batch = across % 4 == 0 ? 4 : across % 2 == 0 ? 2 : 1;
     const u32 lane = lane_id();
 #pragma unroll 1
-    for (u32 i = thread() / warp_size; i < C::tile_kv / 32 * across / batch; i += converter_warps) {
+    for (u32 i = thread() / warp_size; i < C::tile_kv / 32 * across / batch; i += warps) {
       const u32 token = i / (across / batch) * 32, channel = i % (across / batch) * batch * 16;
       Fragment16x16 loaded[batch];
 #pragma unroll
@@ -100,15 +110,15 @@ class Converter {
   typename Pipeline<Buffers<C, H>::copy_stages>::Cursor copied;
 };
 
-template <class C>
-INLINE void convert(Shared<C>& shared) {
+template <bool Keys, bool Values, class C>
+INLINE void convert(Shared<C>& shared, bool gathered) {
   Converter<C, typename C::K, false> keys(shared.k, shared.k_rings);
   Converter<C, typename C::V, true> values(shared.v, shared.v_rings);
   shared.for_each_work_tile([&](const WorkTile& work) {
 #pragma unroll 1
     for (int key = work.last_key; key >= work.first_key; key -= C::tile_kv) {
-      keys.pass(work, key);
-      values.pass(work, key);
+      if constexpr (Keys) keys.pass(work, key, gathered);
+      if constexpr (Values) values.pass(work, key, gathered);
     }
   });
 }

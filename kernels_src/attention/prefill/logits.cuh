@@ -10,21 +10,24 @@ class LogitTransform {
   static constexpr int count = C::tile_kv / 2;
 
  public:
-  INLINE explicit LogitTransform(const Params& params) : params(params) {
-    if constexpr (!C::block_scales) factor = base() * params.q_scale.get() * params.k_scale.get();
-  }
+  INLINE explicit LogitTransform(const Params& params) : params(params) {}
 
   INLINE void start(const WorkTile& work) {
-    first_of_warp = uniform(work.first_position + own_row() - fragment_row());
+    first_position = uniform(work.first_position);
     kv_len = uniform(work.valid_end);
-    unmasked_from = params.band.begin(first_of_warp + 15);
-    unmasked_until = params.band.end(first_of_warp, kv_len) - C::tile_kv;
-    if constexpr (C::alibi) slope = params.slope_of(work.head) * log2_e;
+    const int warp_row = own_row() - fragment_row();
+    unmasked_from = uniform(params.band.begin(position_of(warp_row + 15)));
+    unmasked_until = uniform(params.band.end(position_of(warp_row), kv_len) - C::tile_kv);
+    factor = work.logit_scale;
+    if constexpr (C::alibi)
+#pragma unroll
+      for (int r = 0; r < 2; ++r)
+        slopes[r] = params.slope_of(work.head + TileRow<C>(params, own_row() + 8 * r).head) * log2_e;
     if constexpr (C::block_scales) {
       const int head = work.request * params.heads + work.head;
-      const float q_scale = params.q_scale.of_block(head, work.first_query + own_row());
-      factor = __int_as_float(uniform(__float_as_int(base() * q_scale)));
+      factor *= params.q_scale.of_block(head, work.first_query + own_row());
     }
+    factor = __int_as_float(uniform(__float_as_int(factor)));
     if constexpr (C::custom_mask)
       mask_row = u32(params.mask_rows[work.request] + work.first_query + own_row()) / 64;
   }
@@ -52,10 +55,11 @@ class LogitTransform {
       scale = cap;
     }
     if constexpr (C::alibi) {
-      const int distance = key + fragment_column() - first_of_warp - fragment_row();
-      const float bias[] = {slope * distance, slope * (distance - 8)};
+      const int column = key + fragment_column();
+      const float bias[] = {slope(0) * (column - position_of(own_row())),
+                            slope(1) * (column - position_of(own_row() + 8))};
       each(x, [&](float value, int i) {
-        return value * scale + (slope * column_of(i) + bias[row_half_of(i)]);
+        return value * scale + (slope(row_half_of(i)) * column_of(i) + bias[row_half_of(i)]);
       });
       scale = 1;
     }
@@ -66,24 +70,25 @@ class LogitTransform {
   }
 
  private:
-  INLINE float base() const { return params.scale.get() * log2_e; }
+  INLINE int position_of(int row) const { return first_position + TileRow<C>(params, row).query; }
+
+  INLINE float slope(int row_half) const { return slopes[C::packs_heads ? row_half : 0]; }
 
   // Most tiles need none of this, and pass it in one branch.
   INLINE void flip_and_mask(float (&x)[count], int key, bool negative) const {
     const int column = key + fragment_column();
-    int position = first_of_warp + fragment_row();
-    // These variants would spill if the bounds were hoisted out of the mainloop.
-    if constexpr (C::fp8_weights && (C::integer_scores || C::stats))
-      asm volatile("" : "+r"(position));
+    int row = own_row();
+    asm volatile("" : "+r"(row));  // the bounds would take registers if they left the mainloop
+    const int positions[] = {position_of(row), position_of(row + 8)};
     if (negative) each(x, [](float value, int) { return -value; });
     if (key > unmasked_until) {
-      const int ends[] = {params.band.end(position, kv_len) - column,
-                          params.band.end(position + 8, kv_len) - column};
+      const int ends[] = {params.band.end(positions[0], kv_len) - column,
+                          params.band.end(positions[1], kv_len) - column};
       mask_out(x, [&](int i) { return column_of(i) >= ends[row_half_of(i)]; });
     }
     if (key < unmasked_from) {
-      const int begins[] = {params.band.begin(position) - column,
-                            params.band.begin(position + 8) - column};
+      const int begins[] = {params.band.begin(positions[0]) - column,
+                            params.band.begin(positions[1]) - column};
       mask_out(x, [&](int i) { return column_of(i) < begins[row_half_of(i)]; });
     }
   }
@@ -100,9 +105,8 @@ class LogitTransform {
   }
 
   const Params& params;
-  float factor, slope;
-  int first_of_warp;  // its first query's position
-  int kv_len;
+  float factor, slopes[2];
+  int first_position, kv_len;
   int unmasked_from, unmasked_until;  // tiles that start between these need no mask in this warp
   u32 mask_row, mask[ceil_div(count, 32)];
 };

@@ -9,48 +9,69 @@ namespace jc::prefill {
 
 // The causal, sliding-window and chunked masks, which leave each query one interval of keys.
 struct BandMask {
-  int causal;
-  int window;      // more than any length where there is none
-  int chunk_mask;  // clears a position's bits within its chunk; 0 where there are no chunks
+  int left, right;  // the keys that a query sees on each side of its own
+  Divisor chunk;    // more than any length where there are no chunks
 
-  INLINE int begin(int position) const {
-    return max(max(position - window + 1, position & chunk_mask), 0);
-  }
+  INLINE int begin(int position) const { return max(position - left, chunk_start(position)); }
 
   INLINE int end(int position, int kv_len) const {
-    return causal ? min(position + 1, kv_len) : kv_len;
+    const u32 chunk_end = u32(chunk_start(position)) + chunk.value;
+    return min(position + right + 1, int(min(chunk_end, u32(kv_len))));
+  }
+
+ private:
+  INLINE int chunk_start(int position) const {
+    return chunk.quotient(max(position, 0)) * chunk.value;
   }
 };
 
-// The factor of Q, K or V: one for the tensor, or one for each block of a head's tokens.
+// The factor of Q, K or V: one for the tensor, for each KV head, or for each block of a head's
+// tokens.
 struct InputScale : Scale {
-  int block_tokens, blocks;
+  int block_tokens;
+  int head_stride;
+
+  INLINE float of_head(int kv_head) const { return at(kv_head * head_stride); }
 
   INLINE float of_block(int head_of_batch, int token) const {
-    return on_device[i64(head_of_batch) * blocks + min(token / block_tokens, blocks - 1)];
+    return on_device[i64(head_of_batch) * head_stride + min(token / block_tokens, head_stride - 1)];
   }
+};
+
+// They are zero between launches.
+struct Counters {
+  u32 taken[2];  // work tiles, from each queue
+  u32 finished;  // work tiles; counted only where some are split
+  u32 exited;    // blocks
 };
 
 struct Params {
   TensorMap q_map;
   void* out;
-  u32* counters;  // the work tiles taken and the blocks finished; zero between launches
+  Counters* counters;
+  void* partials;  // split-KV's scratch
   Lengths q, kv;
   Scale scale, out_scale;
   InputScale q_scale, k_scale, v_scale;
   const float *sinks, *slopes;
-  float2* stats;
+  float* stats;
   const u32* mask;
   const int* mask_rows;
 
   struct {
     i64 row, token, head;
   } out_strides;
-  int requests, heads, group_size;
+  int requests, heads;
+  Divisor group_size;
+  // Pack-GQA: a tile's rows are `tile_queries` tokens times `pack` heads, which share a KV head.
+  Divisor pack, tile_queries;
+  int packs;         // heads over `pack`
+  int max_partials;  // that the scratch holds
   BandMask band;
   float softcap;
   int head_offset, total_heads;  // for the slopes where none are given
   int mask_height, mask_width;   // in tiles of 64 x 64
+  int stats_as_lse;              // one number for a row, m + log(l), in place of (m, l)
 
   INLINE float slope_of(int head) const {
     if (slopes) return slopes[head];

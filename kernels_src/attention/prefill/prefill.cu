@@ -1,10 +1,11 @@
-// Prefill attention: many queries of each request, over K and V of any layout.
+// Prefill and paged attention: any number of queries for each request, over K and V of any layout.
 //
 // A persistent, warp-specialised kernel. A block has two or three consumer warpgroups, and one of
 // loaders and converters. docs/prefill-design.md derives the design.
 #include "attend.cuh"
 #include "convert.cuh"
 #include "load.cuh"
+#include "merge.cuh"
 
 namespace jc::prefill {
 
@@ -29,11 +30,19 @@ attention(const __grid_constant__ KvCache cache, const __grid_constant__ Params 
   if (warp < 4 * C::consumers) {
     grow_registers<C::consumer_registers>();
     Consumer<C>(params, shared, warp / 4).run();
+    if (shared.balance.parts_per_step) merge_parts<C>(params, shared.balance);
   } else {
+    const int role = warp - 4 * C::consumers;
+    if (role == 0) {  // while it still has the registers
+      const Balance balance = Balancer<C>(params).run();
+      if (lane_id() == 0) shared.balance = balance;
+      __syncwarp();
+    }
     shrink_registers<C::producer_registers>();
-    if (warp % 4 == 0) schedule_and_load_keys(cache, params, shared);
-    else if (warp % 4 == 1) load_values(cache, params, shared);
-    else convert(shared);
+    if (role == 0) schedule_and_load_keys(cache, params, shared);
+    else if (role == 1) load_values(cache, params, shared);
+    else if (role < 4) convert<!C::k_warpgroup, true>(shared, cache.is_gathered());
+    else if constexpr (C::k_warpgroup) convert<true, false>(shared, cache.is_gathered());
   }
 }
 

@@ -1,8 +1,8 @@
 // The online softmax of a consumer thread's two rows, and the epilogue that stores them.
 #pragma once
 
-#include "../online_softmax.cuh"
 #include "logits.cuh"
+#include "output.cuh"
 
 namespace jc::prefill {
 
@@ -13,8 +13,6 @@ template <class C>
 class RowSoftmax {
   static constexpr int count = C::tile_kv / 2;
 
-  // e4m3 weights are multiplied by 2^8, to use the type's range.
-  static constexpr float weight_shift = C::fp8_weights ? 8 : 0;
   // Unless the true maximum is needed, weights may grow to 2^6 before the output is rescaled.
   static constexpr float rescale_threshold = C::fp8_weights || C::stats ? 0 : 6;
   // Below this a maximum's rounding error is at most 1/8, which the weights' types have room for.
@@ -61,28 +59,33 @@ class RowSoftmax {
   }
 
   INLINE void store(const Params& params, const WorkTile& work, const Accumulators<C>& acc) {
-    const float scale = params.out_scale.get() * (C::block_scales ? unit : params.v_scale.get());
+    const float scale = C::block_scales ? work.out_scale * unit : work.out_scale;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       OnlineSoftmax total = softmax[r];
       total.sum = sum_of_lanes<1, 4>(total.sum);
-      const int query = work.first_query + own_row() + 8 * r, token = work.q.start + query;
-      const bool exists = query < work.q.extent, padding = query >= work.q.length;
+      const TileRow<C> row(params, own_row() + 8 * r);
+      const int query = work.first_query + row.query, head = work.head + row.head;
+      const bool exists = query < work.q.extent && row.query < params.tile_queries.value;
+      const bool padding = query >= work.q.length;
       if (padding) total = OnlineSoftmax::empty();
+      if (!__any_sync(whole_warp, exists)) continue;
 
-      auto* out = static_cast<typename C::Output*>(params.out) + token * params.out_strides.token +
-                  work.q.row * params.out_strides.row + work.head * params.out_strides.head;
-      const float mean = C::sinks ? total.normaliser(params.sinks[work.head]) : total.normaliser();
-      store_row(out, exists, padding, acc, r, scale * mean);
-      if (C::stats && exists && fragment_column() == 0)
-        params.stats[(i64(work.q.row) * params.q.max_tokens + token) * params.heads + work.head] =
-            OnlineSoftmax{total.max + weight_shift, total.sum * exp2f(-weight_shift)}.statistics();
+      if (work.parts > 1) {
+        auto* partials = static_cast<PartialRow<C>*>(params.partials) + work.first_partial;
+        auto& partial = partials[(query * params.heads + head) * work.parts];
+        if (exists) store_partial(partial, total, padding, acc, r, scale);
+        continue;
+      }
+      const OutputRow<C> out{params, work.q.row, work.q.start + query, head};
+      store_row(out.address(), exists, padding, acc, r, scale * out.normaliser(total));
+      if (C::stats && exists && fragment_column() == 0) out.store_statistics(total);
     }
   }
 
  private:
   static INLINE float shifted_logit(float x, float scale) {
-    return C::fp8_weights ? fmaf(x, scale, -weight_shift) : __fmul_rn(x, scale);
+    return C::fp8_weights ? fmaf(x, scale, -C::weight_shift) : __fmul_rn(x, scale);
   }
 
   // The first is one instruction, and also holds for a row that has seen no key yet.
@@ -100,7 +103,23 @@ class RowSoftmax {
         x[i] = (shifted_logit(x[i], scale) - softmax[r].max) * inverse;
 #pragma unroll
     for (int r = 0; r < 2; ++r)
-      if (is_large(r)) offsets[r] = -weight_shift;
+      if (is_large(r)) offsets[r] = -C::weight_shift;
+  }
+
+  static INLINE void store_partial(PartialRow<C>& partial, OnlineSoftmax softmax, bool padding,
+                                   const Accumulators<C>& acc, int r, float f) {
+#pragma unroll
+    for (int first = 0; first < C::V::channels; first += 16) {
+      const auto own = [&](int i) { return padding ? 0 : acc[first / 2 + 2 * r + i] * f; };
+      float* values = partial.values + first;
+      if constexpr (C::fp8_weights) {
+        reinterpret_cast<float4*>(values)[lane_id() % 4] = {own(0), own(4), own(1), own(5)};
+      } else {
+        reinterpret_cast<float2*>(values)[lane_id() % 4] = {own(0), own(1)};
+        reinterpret_cast<float2*>(values + 8)[lane_id() % 4] = {own(4), own(5)};
+      }
+    }
+    if (fragment_column() == 0) partial.softmax = softmax;
   }
 
   // Of each 16 channels a lane stores four neighbours, so that a row's lanes fill a sector.

@@ -27,8 +27,14 @@ FEATURES = {
     "no mask": {"causal": False},
     "window of one": {"window": 1},
     "window": {"window": 150},
+    "two-sided window": {"window": (150, 40)},
+    "window to the right": {"window": (None, 200)},
     "small chunks": {"chunk": 8},
     "chunks": {"chunk": 256},
+    "odd chunks": {"chunk": 100},
+    "chunks, not causal": {"chunk": 150, "causal": False},
+    "scales for each head": {"head_scales": True},
+    "log-sum-exp": {"stats": True, "lse": True},
     "custom mask": {"mask": True},
     "custom and causal": {"mask": True, "causal": True},
     "alibi": {"alibi": True, "heads": (6, 1)},
@@ -74,7 +80,7 @@ SWEEP = {
     "head_dim": [40, 64, 128, 160, 256],
     "heads": [(2, 2), (5, 1)],
     "layout": LAYOUTS,
-    "page": [8, 64, 256],
+    "page": [1, 8, 64, 256],
     "masking": ["causal", "none", "window", "chunk", "custom"],
     "alibi": [None, True],
     "softcap": [None, 5.0],
@@ -92,6 +98,10 @@ def allowed(row):
     q, k, v = TYPES[row["types"]]
     apart = row["layout"] in ("ragged", "padded", "padded HND", "NHD")
     if (k != v and not apart) or (q != k and row["layout"] in PACKED):
+        return False
+    if row["layout"].startswith("vLLM") and row["head_dim"] * k.itemsize % 16:
+        return False
+    if row["block_size"] and row["page"] < 8:
         return False
     return q.itemsize == 1 or not row["block_size"]
 

@@ -30,12 +30,14 @@ ATTENTION = ShippedKernel(
         "block": f"{_CONFIG}::threads",
         "smem": f"sizeof(jc::prefill::Shared<{_CONFIG}>)",
         "tile_q": f"{_CONFIG}::tile_q",
+        "partial_bytes": f"sizeof(jc::prefill::PartialRow<{_CONFIG}>)",
     },
 )
 
 # Lengths, layouts, heads, and the causal, window and chunk masks choose no variant.
 REQUIRED = ("dtype", "head_dim")
-FIELDS = ("kv_dtype", "v_dtype", "out_dtype", "value_dim", "block_size")
+TYPE_FIELDS = ("kv_dtype", "v_dtype", "out_dtype", "value_dim")
+FIELDS = (*TYPE_FIELDS, "block_size")
 
 
 def candidates(problem: Problem, arch: str) -> list[Build]:

@@ -40,9 +40,13 @@ def find_operands(call: Call) -> Operands:
         k.require(not call.cu_kv_seqlens, "be [tokens, heads, D], as there is cu_kv_seqlens")
         is_padded_pair = isinstance(kv, tuple) and not call.page_table
         layout = call.layout or ("NHD" if is_padded_pair else None)
-        cache = find_cache(kv, call.page_table, call.kv_starts, layout, queries.requests)
+        cache = find_cache(
+            kv, call.page_table, call.kv_starts, layout, queries.requests, min_page=1
+        )
 
     lengths = call.cu_kv_seqlens, call.kv_lens
+    if ragged and call.kv_lens and not call.cu_kv_seqlens:
+        raise UsageError("ragged K and V with kv_lens need cu_kv_seqlens")
     if not any(lengths) and (call.cu_seqlens or call.q_lens):
         lengths = call.cu_seqlens, call.q_lens
         if ragged != bool(call.cu_seqlens) or cache.page_tokens != q.shape[-3]:
@@ -67,10 +71,10 @@ def _unpack(qkv: Spec, kv_heads: int | None) -> tuple[Spec, tuple[Spec, Spec]]:
 def _ragged_cache(call: Call, kv: Spec | tuple[Spec, Spec]) -> KvCache:
     """All requests share one page."""
     cu_seqlens = call.cu_kv_seqlens or call.cu_seqlens
-    if not isinstance(kv, tuple) or not cu_seqlens or call.kv_lens or call.page_table:
+    if not isinstance(kv, tuple) or not cu_seqlens or call.kv_starts or call.page_table:
         raise UsageError(
             "K and V of 3 dimensions are ragged: they are a pair, take cu_kv_seqlens, "
-            "and take neither kv_lens nor page_table"
+            "and take neither kv_starts nor page_table"
         )
     k, v = kv
     keys, values = (find_tokens(half, cu_seqlens, None).spec for half in kv)

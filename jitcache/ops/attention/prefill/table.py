@@ -21,7 +21,7 @@ from ...host.kinds import (
     Tensor,
     Tensors,
 )
-from ...host.structs import SCALE, TENSOR_MAP
+from ...host.structs import DIVISOR, SCALE, TENSOR_MAP
 from ..common import CacheOrder, LogitScale, PerRequest, Sinks, SoftCap, Stats
 from ..ragged import LENGTHS, TOKEN_STRIDES
 from .packed_mask import PackedMask
@@ -52,6 +52,30 @@ class _BlockSizes(Kind):
         return tuple(require_block_size(integer(name, size)) for size in sizes)
 
 
+class _Window(Integer):
+    """The last so many positions, or (left, right) with -1 or None for no limit."""
+
+    pair_schema = "int[]"
+
+    def check(self, name: str, value: Any) -> Any:
+        if not isinstance(value, tuple):
+            return super().check(name, value)
+        if len(value) != 2:
+            raise UsageError(f"{name} must be one number or (left, right), not {value!r}")
+        return tuple(integer(name, side, -1) for side in self.to_schema(value))
+
+    def to_schema(self, value: Any) -> Any:
+        is_pair = isinstance(value, (tuple, list))
+        return [-1 if side is None else side for side in value] if is_pair else value
+
+
+Window = Annotated[int | tuple[int | None, int | None], _Window()]
+Chunk = Annotated[int, Integer()]
+Alibi = Annotated[bool | Tensor, BooleanOrTensor(), Feature("Alibi")]
+HeadOffset = Annotated[int, Integer(0, default=0)]
+TotalHeads = Annotated[int, Integer()]
+
+
 class PrefillOptions(TypedDict, total=False):
     out: Out | None
     mask: Annotated[PackedMask, _Mask(), Feature("CustomMask")] | None
@@ -69,26 +93,28 @@ class PrefillOptions(TypedDict, total=False):
     v_scale: Scale | None
     out_scale: Scale | None
     kv_heads: Annotated[int, Integer()] | None
-    window: Annotated[int, Integer()] | None
-    chunk: Annotated[int, Integer()] | None
-    head_offset: Annotated[int, Integer(0, default=0)] | None
-    total_heads: Annotated[int, Integer()] | None
+    window: Window | None
+    chunk: Chunk | None
+    head_offset: HeadOffset | None
+    total_heads: TotalHeads | None
     block_size: Annotated[int | tuple[int, int, int], _BlockSizes()] | None
     softcap: SoftCap | None
     causal: Flag | None
     stats: Stats | None
     pdl: Pdl | None
-    alibi: Annotated[bool | Tensor, BooleanOrTensor(), Feature("Alibi")] | None
+    alibi: Alibi | None
     out_dtype: DType | None
+    lse: Flag | None
 
 
-_INPUT_SCALE = Layout("jc::prefill::InputScale", SCALE, block_tokens="int32", blocks="int32")
+_INPUT_SCALE = Layout("jc::prefill::InputScale", SCALE, block_tokens="int32", head_stride="int32")
 
 PARAMS = Layout(
     "jc::prefill::Params",
     q_map=TENSOR_MAP,
     out="pointer",
     counters="pointer",
+    partials="pointer",
     q=LENGTHS,
     kv=LENGTHS,
     scale=SCALE,
@@ -96,8 +122,11 @@ PARAMS = Layout(
     **dict.fromkeys(("q_scale", "k_scale", "v_scale"), _INPUT_SCALE),
     **dict.fromkeys(("sinks", "slopes", "stats", "mask", "mask_rows"), "pointer"),
     out_strides=TOKEN_STRIDES,
-    **dict.fromkeys(("requests", "heads", "group_size"), "int32"),
-    band=Layout(causal="int32", window="int32", chunk_mask="int32"),
+    **dict.fromkeys(("requests", "heads"), "int32"),
+    **dict.fromkeys(("group_size", "pack", "tile_queries"), DIVISOR),
+    **dict.fromkeys(("packs", "max_partials"), "int32"),
+    band=Layout(left="int32", right="int32", chunk=DIVISOR),
     softcap="float32",
     **dict.fromkeys(("head_offset", "total_heads", "mask_height", "mask_width"), "int32"),
+    stats_as_lse="int32",
 )
