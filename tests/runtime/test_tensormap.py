@@ -201,7 +201,7 @@ def test_the_rules_agree_with_the_driver():
         broken = list(tensormap._broken_rules(description))
         try:
             tensormap._encode(description, 0)
-        except jitcache.DriverError:
+        except jitcache.Error:  # the driver refused it
             assert broken, description
         else:
             assert not broken, description

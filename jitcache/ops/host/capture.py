@@ -25,6 +25,7 @@ class Capture:
         self._structure: list[Symbol] = []  # types, lengths and constants, which are guarded first
         self._branches: list[Symbol] = []  # those that checks and the plan take
         self._tensors: dict[int, Spec] = {}  # by id
+        self._shapes: list[list[Any]] = []
         self._registry = default_registry()
 
         positional = Symbol("args", (), args, self._branches)
@@ -75,6 +76,11 @@ class Capture:
             *(torch_internals.current_device, self.device, _run_on),
         )
 
+    def release(self) -> None:
+        """Break the Symbols' reference cycles, which would keep the call's tensors allocated."""
+        for cyclic in (self._branches, *self._shapes):
+            cyclic.clear()
+
     def _expect(self, template: str, *operands: Any) -> None:
         self._structure.append(expression(template, *operands))
 
@@ -121,6 +127,7 @@ class Capture:
         strides: list[Any] = [Extent(extents, axis) for axis in range(tensor.dim())]
         sizes: list[Any] = []
         sizes += [Size(source, axis, sizes, strides) for axis in range(tensor.dim())]
+        self._shapes.append(sizes)
         address = expression("{0}.data_ptr()", source)
         spec = Spec(name, tuple(sizes), dtype_name(tensor), tuple(strides), address, source)
         self._tensors[id(tensor)] = spec

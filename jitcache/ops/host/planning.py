@@ -197,6 +197,7 @@ class Call:
             writer.line(
                 "return {}({}, {})", tuple.__new__, self._operator.returns, as_tuple(tensors)
             )
+        self._capture.release()
         return writer.finish(self._operator.name)
 
     def _arch(self) -> str:

@@ -1,7 +1,9 @@
 """Plans, on a fake driver: one serves every count, and none lets through what a new one refuses."""
 
+import gc
 import json
 import struct
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -176,6 +178,19 @@ def test_a_tensor_that_is_passed_twice_is_planned_once(fake_gpu):
     assert fake_gpu.plans == 1
     distinct = partial(ops.prefill_attention, q, (q, q.clone()), q_lens=lens, kv_lens=lens + 1)
     assert outcome(distinct, fake_gpu) == with_no_plans(distinct, fake_gpu)
+
+
+def test_planning_keeps_no_tensor_alive(fake_gpu):
+    tensors = inputs("cpu")
+    references = [weakref.ref(it) for it in tensors.values()]
+    gc.disable()
+    try:
+        for call in CALLS:
+            call(**tensors)
+        tensors.clear()
+        assert not any(it() is not None for it in references)
+    finally:
+        gc.enable()
 
 
 def test_each_kind_of_gpu_gets_its_own_plan(fake_gpu):
