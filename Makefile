@@ -13,13 +13,18 @@ endif
 CONDA ?= $(firstword $(foreach it,micromamba mamba conda,$(shell command -v $(it))))
 BUNDLE := build/demo.bundle
 
-.PHONY: test demo bench
+.PHONY: test test-oldest-torch demo bench
 
 test: $(SETUP) $(S3_SERVER)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 8
+
+# The operators on the oldest torch that they support, in an environment of its own.
+test-oldest-torch: .venv-oldest/.ready
+	.venv-oldest/bin/python -m pytest -q -n auto --maxprocesses 8 \
+		tests/ops/host tests/ops/attention tests/ops/moe tests/integrations
 
 demo: $(SETUP)
 	$(PYTHON) -m jitcache prebuild examples/kernels.toml --bundle $(BUNDLE)
@@ -33,6 +38,11 @@ bench: $(SETUP)
 .venv/.ready: pyproject.toml
 	python3 -m venv .venv
 	$(PYTHON) -m pip install -q '$(TORCH)' -e '.[dev,cu13,s3,dask]'
+	touch $@
+
+.venv-oldest/.ready: pyproject.toml
+	python3 -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install -q torch==2.7.0 -e '.[dev,cu12]'
 	touch $@
 
 .venv-s3/bin/weed:

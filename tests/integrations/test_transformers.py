@@ -166,6 +166,9 @@ def test_a_model_with_its_own_attention_is_refused(family):
         model(tokens, attention_mask=mask)
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.8", reason="its Dynamo cannot trace transformers' configs"
+)
 @torch.no_grad()
 def test_a_pass_is_one_graph_that_reaches_the_operator():
     model = torch.compile(make_model("qwen2", "cpu"), backend="eager", fullgraph=True)
