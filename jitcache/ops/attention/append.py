@@ -19,7 +19,7 @@ APPEND = ShippedKernel(
     "attention/append_kv.cu",
     "jc::append_kv::append<{dtype}, {kv_dtype}>",
     AMPERE_OR_LATER,
-    name="append_kv",
+    name="append_to_slots",
     constants={"block": "jc::append_kv::threads"},
 )
 

@@ -85,7 +85,8 @@ def zeros(*shape, dtype=torch.bfloat16):
         ({"layout": None}, 'layout must be "NHD"'),
         ({"layout": "HND"}, "page size as HND must be a power of two from 8, not 2"),
         ({"kv_cache": zeros(3, 2, 24, 2, 128)}, "page size as NHD must be a power of two"),
-        ({"kv_cache": zeros(3, 16, 2, 128)}, r"kv_cache must be a \(K, V\) pair"),
+        ({"kv_cache": zeros(3, 16, 2, 128)}, r"kv_cache must be \[pages, heads, tokens, 2 \* D\]"),
+        ({"kv_cache": zeros(3, 16, 128)}, r"kv_cache must be a \(K, V\) pair"),
         ({"kv_cache": zeros(0, 2, 16, 2, 128)}, "kv_cache must not be empty"),
         (
             {"kv_cache": (zeros(3, 16, 2, 128), zeros(3, 16, 2, 128, dtype=E4M3))},

@@ -129,7 +129,8 @@ def wrong_values(right):
     if isinstance(right, tuple):
         rebuild = getattr(right, "_make", tuple)
         for place, member in enumerate(right):
-            for wrong in (None, "x", 1.0, *([member[0], member[..., :0]] if place < 2 else [])):
+            is_array = place < 2 and isinstance(member, torch.Tensor)
+            for wrong in (None, "x", 1.0, *([member[0], member[..., :0]] if is_array else [])):
                 yield rebuild([*right[:place], wrong, *right[place + 1 :]])
 
 
