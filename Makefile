@@ -12,6 +12,8 @@ endif
 
 CONDA ?= $(firstword $(foreach it,micromamba mamba conda,$(shell command -v $(it))))
 BUNDLE := build/demo.bundle
+# Other people's CUDA, for the tests to compile. Only their headers are used.
+HEADER_WHEELS := 'nvidia-cutlass==4.2.*' nvidia-curand-cu12
 
 .PHONY: test demo bench
 
@@ -30,9 +32,10 @@ bench: $(SETUP)
 	$(if $(SETUP),$(PYTHON) -m pip install -q -e '.[bench]')
 	$(PYTHON) -m benchmarks --chart docs/speed.svg
 
-.venv/.ready: pyproject.toml
+.venv/.ready: pyproject.toml Makefile
 	python3 -m venv .venv
 	$(PYTHON) -m pip install -q '$(TORCH)' -e '.[dev,cu13,s3,dask]'
+	$(PYTHON) -m pip install -q --no-deps $(HEADER_WHEELS)
 	touch $@
 
 .venv-s3/bin/weed:

@@ -13,18 +13,20 @@ from pathlib import Path
 from statistics import median
 
 from jitcache import Kernel, Registry
-from jitcache.compiler import nvrtc
+from jitcache.compiler.keys import build_key, request_key
+from jitcache.compiler.packages import find_folder
 from jitcache.compiler.sources import Sources
 from jitcache.store.bundle import Bundle, write_bundle
 
-from .measure import print_table
+from .measure import in_new_process, print_table
 
 SOURCE = Path(__file__).parent.parent / "examples/scale.cu"
+GEMM = Path(__file__).with_name("cutlass_gemm.cu")
 ENTRY, ARCH = "scale<{T}, {BLOCK}>", "sm_90a"
-FEW, MANY = 100, 10_000
+FEW, MANY, LISTED = 100, 10_000, 20_000
 ROUNDS = 30
 
-Row = tuple[str, str, str]
+Row = tuple[str, str]
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -41,9 +43,11 @@ def fill(folder: Path, count: int) -> None:
     cubins = []
     for block in range(1, count + 1):
         variant = kernel._template.variant(ARCH, {"T": "float", "BLOCK": block})
-        request = nvrtc.request_key(variant, sources)
-        key = nvrtc.build_key(request, registry._tiers.toolchain)
-        cubins.append(real._replace(params=variant.params, request=request, key=key))
+        request = request_key(variant, sources)
+        key = build_key(request, registry._tiers.toolchain)
+        cubins.append(
+            real._replace(params=variant.params, recipe=variant.recipe, request=request, key=key)
+        )
         registry._tiers.disk.put(key, cubins[-1], 0.0)
     write_bundle(folder / "k.bundle", cubins)
 
@@ -69,7 +73,6 @@ def lookups(root: Path) -> Iterator[Row]:
             yield (
                 f"First `{call}`, from {tier}, among {FEW} and {MANY:,} entries",
                 f"{few:.0f} us and {many:.0f} us: {many / few:.2f}x",
-                "at most 1.5x",
             )
 
 
@@ -87,23 +90,80 @@ def opening(root: Path) -> Row:
     return (
         f"Opening a bundle of {path.stat().st_size / 1e6:.0f} MB",
         f"{took * 1e6:.0f} us, {read} bytes read",
-        "no cubin read",
     )
+
+
+def command(cache: Path, expected: str, *arguments: str) -> float:
+    """Time a whole command, Python's start included."""
+    environment = {**os.environ, "JITCACHE_DIR": str(cache)}
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-m", "jitcache", *arguments], env=environment, capture_output=True
+    )
+    took = time.perf_counter() - start
+    assert expected in done.stdout.decode(), done.stderr
+    return took
+
+
+def manifest(cache: Path, dtype: str, blocks: range, source: Path = SOURCE) -> str:
+    path = cache.with_suffix(".toml")
+    path.write_text(
+        f"archs = '{ARCH}'\n[[kernel]]\nsource = '{source}'\nentry = '{ENTRY}'\n"
+        f"matrix = {{ T = '{dtype}', BLOCK = {list(blocks)} }}"
+    )
+    return str(path)
 
 
 def prebuild(cache: Path, dtype: str, count: int, expected: str, *options: str) -> float:
-    """Time the whole command, Python's start included."""
-    manifest = cache.with_suffix(".toml")
-    manifest.write_text(
-        f"archs = '{ARCH}'\n[[kernel]]\nsource = '{SOURCE}'\nentry = '{ENTRY}'\n"
-        f"matrix = {{ T = '{dtype}', BLOCK = {list(range(1, count + 1))} }}"
+    variants = manifest(cache, dtype, range(1, count + 1))
+    return command(cache, f"{count} {expected}", "prebuild", variants, *options)
+
+
+def checks(root: Path) -> Iterator[Row]:
+    cache, edited, stored = root / str(MANY), root / SOURCE.name, range(1, MANY + 1)
+    edited.write_text(SOURCE.read_text() + "// edited")
+
+    def check(expected: str, blocks: range, source: Path) -> float:
+        arguments = ("prebuild", manifest(cache, "float", blocks, source), "--check")
+        bundle = ("--bundle", str(cache / "k.bundle"))
+        return median(command(cache, expected, *arguments, *bundle) for _ in range(3))
+
+    passing = check(f"{MANY} current", stored, SOURCE)
+    yield f"`--check` of {MANY:,} current variants", f"{passing:.2f} s"
+    others = range(MANY + 1, 2 * MANY + 1)
+    for state, blocks, source in (("stale", stored, edited), ("missing", others, SOURCE)):
+        failing = check(f"{MANY} not", blocks, source)
+        yield f"The same, all {state}", f"{failing:.2f} s: {failing / passing:.1f}x"
+
+
+def listing(root: Path) -> Row:
+    cache = root / str(LISTED)
+    disk, bundle = (
+        median(command(cache, f"BLOCK={LISTED}", "ls", *where) for _ in range(3))
+        for where in ((), ("--bundle", str(cache / "k.bundle")))
     )
-    command = [sys.executable, "-m", "jitcache", "prebuild", str(manifest), *options]
-    environment = {**os.environ, "JITCACHE_DIR": str(cache)}
-    start = time.perf_counter()
-    output = subprocess.check_output(command, env=environment, text=True)
-    assert f"{count} {expected}" in output
-    return time.perf_counter() - start
+    return (
+        f"`ls` of {LISTED:,} entries, in the cache and a bundle",
+        f"{disk:.2f} s and {bundle:.2f} s",
+    )
+
+
+def time_gemm_hits(cache: str) -> str:
+    """Return the milliseconds of a process's first `specialize`, and of a second variant's."""
+    entry, registry = "cutlass::device_kernel<Gemm<{T}>>", Registry(cache, bundles=(), nvrtc=12)
+    kernel = Kernel(GEMM, entry, include_packages="cutlass", registry=registry)
+    calls = (partial(kernel.specialize, arch=ARCH, T=it) for it in ("half_t", "bfloat16_t"))
+    return " ".join(str(1e3 * seconds(call)) for call in calls)
+
+
+def large_tree(root: Path) -> Iterator[Row]:
+    if not find_folder("<cutlass>"):
+        yield "A CUTLASS GEMM", "not measured: it needs the wheel nvidia-cutlass"
+        return
+    _, *runs = (in_new_process(time_gemm_hits, str(root / "gemm")).split() for _ in range(6))
+    first, further = (median(map(float, column)) for column in zip(*runs, strict=True))
+    yield "A CUTLASS GEMM from disk: a process's first `specialize`", f"{first:.1f} ms"
+    yield "The same, a further variant", f"{further:.1f} ms"
 
 
 def idle_prebuild(root: Path) -> Row:
@@ -115,7 +175,6 @@ def idle_prebuild(root: Path) -> Row:
     return (
         f"`prebuild --bundle` with nothing to compile, {FEW} and {MANY:,} variants",
         f"{few:.2f} s and {many:.2f} s: {many / MANY * 1e3:.2f} ms a variant",
-        "under 1 ms",
     )
 
 
@@ -130,14 +189,14 @@ def speed_up(root: Path) -> Row:
     return (
         f"`prebuild` of {count} cold variants, on 1 and {cores} cores",
         f"{one:.1f} s and {every:.1f} s: {one / every / cores:.0%} of linear",
-        "at least 80%",
     )
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
-        for count in (FEW, MANY):
+        for count in (FEW, MANY, LISTED):
             fill(root / str(count), count)
-        rows = [*lookups(root), opening(root), idle_prebuild(root), speed_up(root)]
-    print_table("Scale", ("Case", "Measured", "Target"), rows)
+        rows = [*lookups(root), opening(root), idle_prebuild(root), *checks(root), listing(root)]
+        rows += [speed_up(root), *large_tree(root)]
+    print_table("Scale", ("Case", "Measured"), rows)

@@ -6,7 +6,7 @@ import re
 import struct
 from collections.abc import Mapping
 from operator import itemgetter
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .variant import Value, describe, digest
 
@@ -48,18 +48,18 @@ class Cubin(NamedTuple):
     name: str
     params: dict[str, Value]
     arch: str
-    key: str  # covers the request, the toolchain and `computed_includes`
-    request: str  # covers the recipe, the source and its headers
+    key: str  # covers the request, the toolchain, `files` and `search`
+    request: str  # covers the recipe, the source and the shape of the search path
     recipe: str
     toolchain: str
     entry: str
     symbol: str
     defines: dict[str, str]
     options: list[str]
-    files: dict[str, str]  # digests, by path from the source's folder
-    computed_includes: dict[str, str]  # likewise, for headers that only the compiler could find
+    files: dict[str, str]  # checksums of the source and of each header that was read, by label
+    computed_includes: dict[str, str]  # empty, but in a legacy entry
     signature: list[Argument]
-    constants: dict[str, int]
+    constants: dict[str, Any]  # ints and floats
     registers: int
     stack_bytes: int
     spill_bytes: int
@@ -67,6 +67,9 @@ class Cubin(NamedTuple):
     log: str
     data: bytes
     origin: Origin
+    search: dict[str, str] | None = None
+    """The other places that the compiler tried, by label. Each held nothing, or `=` and the label
+    in `files` of the same file. None in a legacy entry, which an earlier release wrote."""
 
     def __repr__(self) -> str:
         return f"<Cubin {describe(self.name, self.params, self.arch)}, {self.origin}>"
@@ -80,6 +83,8 @@ class Cubin(NamedTuple):
         """Serialise. Equal cubins give equal bytes, wherever they came from."""
         fields = self._asdict()
         del fields["data"], fields["origin"]
+        if self.search is None:
+            del fields["search"]
         description = json.dumps(fields, separators=(",", ":")).encode()
         body = struct.pack("<I", len(description)) + description + self.data
         return hashlib.sha256(body).digest() + body
@@ -94,10 +99,10 @@ class Cubin(NamedTuple):
             end = _PREFIX.size + length
             fields = _decode(record[_PREFIX.size : end].decode())[0]
             fields["signature"] = [*map(Argument._make, fields["signature"])]
-            return cls._make((*_in_order(fields), record[end:], origin))
+            return cls._make((*_in_order(fields), record[end:], origin, fields.get("search")))
         except (struct.error, TypeError, KeyError) as error:
             raise ValueError(f"an entry is malformed ({error})") from None
 
 
 _decode = json.JSONDecoder().raw_decode
-_in_order = itemgetter(*Cubin._fields[:-2])
+_in_order = itemgetter(*Cubin._fields[:-3])

@@ -1,6 +1,10 @@
 """The exceptions that jitcache raises."""
 
+import re
 from collections.abc import Iterable, Sequence
+
+# All control characters but tab and line feed, those that reorder text, and undecodable bytes.
+_CONTROLS = r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 class Error(Exception):
@@ -49,3 +53,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in choices}
     close = get_close_matches(word.lower(), by_lower_case, n=1)
     return f"; did you mean {by_lower_case[close[0]]}?" if close else ""
+
+
+def printable(text: str) -> str:
+    """Spell out the characters by which text from a file could drive a terminal."""
+    return re.sub(_CONTROLS, lambda match: ascii(match[0])[1:-1], text)

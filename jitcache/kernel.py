@@ -9,23 +9,16 @@ from typing import Any, Self, TypedDict, Unpack
 from .arch import parse_arch
 from .cache import recording
 from .cache.registry import Registry, default_registry
+from .compiler.options import checked_option
+from .compiler.packages import checked_package
 from .cubin import Cubin
 from .errors import UsageError
 from .runtime.frameworks import current_archs
 from .runtime.function import Function
 from .settings import StrPath
-from .variant import PLACEHOLDER, Template
+from .variant import Template, bare_name
 
-_ENTRY_NAME = re.compile(r"(?:::)?(?:\w+::)*(\w+)\s*(?:<.*>)?", re.DOTALL)
 _NAME = re.compile(r"\w[\w.\-]{0,99}")
-
-# NVRTC options that would get around the key or give no cubin, and what to say of them.
-_REFUSED_OPTIONS = {
-    r"-I|--?include-path": "use include_dirs",
-    r"--?(arch|gpu-architecture)\b": "pass arch when compiling",
-    r"--?(\w+-)?pch\b": "precompiled headers can serve stale code",
-    r"--?(dlto|dlink-time-opt|optix-ir)\b": "it gives no cubin",
-}
 
 
 class KernelOptions(TypedDict, total=False):
@@ -33,6 +26,7 @@ class KernelOptions(TypedDict, total=False):
     defines: Mapping[str, object]
     constants: Mapping[str, str]
     include_dirs: Iterable[StrPath]
+    include_packages: Iterable[str]
     options: Iterable[str]
     registry: Registry | None
 
@@ -44,19 +38,19 @@ class Kernel:
         source: The `.cu` file.
         entry: The kernel's C++ name, with a `{NAME}` placeholder for each parameter.
         name: What `lookup` and the command line call it; by default the entry's bare name.
-        defines: Macros. Their values may hold placeholders.
+        defines: Macros, as `-D` gives them. Their values may hold placeholders.
         constants: C++ constant expressions, which the compile evaluates into `Cubin.constants`.
             Those named `block` and `smem` become the launch's defaults.
         include_dirs: Folders searched for headers, after the source's own.
-        options: Further NVRTC options.
+        include_packages: Header libraries that pip installed: "cutlass" or "curand".
+        options: Further options, as NVRTC or nvcc takes them.
         registry: Where to find and keep cubins; by default the process's registry.
     """
 
     def __init__(self, source: StrPath, entry: str, **keywords: Unpack[KernelOptions]) -> None:
-        folder, filename = os.path.split(os.fspath(source))
-        if "\n" in folder + filename:
+        if "\n" in (path := _absolute(source)):
             raise UsageError("Kernel takes a file's path; for source text use Kernel.from_source")
-        self._describe(os.path.join(os.path.realpath(folder), filename), None, entry, **keywords)
+        self._describe(path, None, entry, **keywords)
 
     @classmethod
     def from_source(cls, text: str, entry: str, **keywords: Unpack[KernelOptions]) -> Self:
@@ -75,6 +69,7 @@ class Kernel:
         defines: Mapping[str, object] = {},
         constants: Mapping[str, str] = {},
         include_dirs: Iterable[StrPath] = (),
+        include_packages: Iterable[str] = (),
         options: Iterable[str] = (),
         registry: Registry | None = None,
     ) -> None:
@@ -86,8 +81,9 @@ class Kernel:
             text=text,
             defines={_macro_name(key): _macro_value(key, value) for key, value in defines.items()},
             constants=dict(constants),
-            include_dirs=tuple(map(os.path.realpath, _as_list(include_dirs))),
-            options=tuple(map(_checked_option, _as_list(options))),
+            include_dirs=tuple(map(_absolute, _as_list(include_dirs))),
+            options=tuple(map(checked_option, _as_list(options))),
+            include_packages=tuple(map(checked_package, _as_list(include_packages))),
         )
         self._registry = registry
         self._functions: dict[tuple[object, ...], Function] = {}
@@ -133,10 +129,9 @@ def _as_list(values: Any) -> list[Any]:
 
 def _checked_name(name: str | None, entry: str) -> str:
     if name is None:
-        match = _ENTRY_NAME.fullmatch(entry)
-        if not match or not _NAME.fullmatch(match[1]):
+        name = bare_name(entry)
+        if not name or not _NAME.fullmatch(name):
             raise UsageError(f"no name can be taken from the entry {entry!r}: pass name=")
-        return match[1]
     if not _NAME.fullmatch(name):
         raise UsageError(
             f"the name {name!r} may hold only letters, digits, '_', '.' and '-', 100 at most"
@@ -157,10 +152,9 @@ def _macro_value(name: str, value: object) -> str:
     return text
 
 
-def _checked_option(option: str) -> str:
-    for pattern, reason in _REFUSED_OPTIONS.items():
-        if re.match(pattern, option.strip()):
-            raise UsageError(f"the option {option!r} is not allowed: {reason}")
-    if PLACEHOLDER.search(option):
-        raise UsageError(f"the option {option!r} holds a placeholder: use defines for those")
-    return option
+def _absolute(path: StrPath) -> str:
+    """Links are left in place, so that each compile follows them to where they lead by then."""
+    text = os.fspath(path)
+    if "\0" in text:
+        raise UsageError(f"{text!r} is not a path")
+    return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)

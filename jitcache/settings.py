@@ -15,6 +15,7 @@ _BYTES = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
+_HUGE = 2.0**62  # as good as no limit, and within what the system's calls take
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
@@ -22,10 +23,21 @@ def environment(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
+def expand_home(path: StrPath) -> str:
+    """Where there is no home folder, `~` must not become a folder of that name."""
+    expanded = os.path.expanduser(path)
+    if expanded.partition("/")[0] == "~":
+        raise UsageError(f"{expanded} starts with ~, and this user has no home folder")
+    return expanded
+
+
 def cache_dir(given: StrPath | None) -> Path:
     default = os.path.join(environment("XDG_CACHE_HOME") or "~/.cache", "jitcache")
     path = given or environment("JITCACHE_DIR") or default
-    return Path(os.path.expandvars(os.path.expanduser(path))).absolute()  # as diskcache will
+    try:
+        return Path(os.path.expandvars(expand_home(path))).absolute()  # as diskcache will
+    except UsageError:  # a folder that cannot be made, so that kernels run from memory
+        return Path(os.devnull, "no home folder: set JITCACHE_DIR")
 
 
 def bundle_paths(given: StrPath | Iterable[StrPath] | None) -> list[str]:
@@ -33,7 +45,7 @@ def bundle_paths(given: StrPath | Iterable[StrPath] | None) -> list[str]:
         given = environment("JITCACHE_BUNDLE").split(os.pathsep)
     elif isinstance(given, str | os.PathLike):
         given = [given]
-    return [os.path.expanduser(path) for path in given if path]
+    return [expand_home(path) for path in given if path]
 
 
 def remote_location(given: StrPath | None) -> str | None:
@@ -50,7 +62,7 @@ def remote_location(given: StrPath | None) -> str | None:
             "JITCACHE_REMOTE is neither a folder nor like s3://bucket/prefix; a server's address "
             "goes in AWS_ENDPOINT_URL, and its keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         )
-    return os.path.abspath(os.path.expanduser(text)) if text else None
+    return os.path.abspath(expand_home(text)) if text else None
 
 
 def host_name() -> str | None:
@@ -102,4 +114,4 @@ def _quantity(name: str, value: object, units: dict[str, int], wanted: str) -> f
     match = _QUANTITY.fullmatch(str(value).strip().lower())
     if not match or match[2] not in units:
         raise UsageError(f"{name}={value!r} is not {wanted}")
-    return float(match[1]) * units[match[2]]
+    return min(float(match[1]) * units[match[2]], _HUGE)

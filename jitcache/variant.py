@@ -1,6 +1,7 @@
 """A kernel template, and the variant that parameters and an architecture make of it."""
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ Value = int | bool | str
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
 _CPP_NAME = re.compile(r"(::)?[A-Za-z_][\w:<>,*&\- ]*", re.ASCII)
+_ENTRY_NAME = re.compile(r"(?:::)?(?:\w+::)*(\w+)\s*(?:<.*>)?", re.DOTALL)
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,19})", re.ASCII)
 
 
@@ -69,6 +71,12 @@ def _to_cpp(value: Value) -> str:
     return dtype.cpp if dtype else str(value)
 
 
+def bare_name(entry: str) -> str | None:
+    """Return `scale` for `ns::scale<{T}>`."""
+    match = _ENTRY_NAME.fullmatch(entry)
+    return match[1] if match else None
+
+
 def describe(name: str, params: Mapping[str, Value], arch: str) -> str:
     """Name a variant in a message: `scale(BLOCK=256, T=float16) for sm_90a`."""
     return f"{name}({', '.join(f'{key}={value}' for key, value in params.items())}) for {arch}"
@@ -86,6 +94,14 @@ class Template:
     constants: Mapping[str, str]
     include_dirs: tuple[str, ...]
     options: tuple[str, ...]
+    include_packages: tuple[str, ...] = ()
+
+    @property
+    def filename(self) -> str:
+        """What the compiler calls the source. For text it is not `name`, which no key covers."""
+        return (
+            os.path.basename(self.path) if self.path else f"{bare_name(self.entry) or 'kernel'}.cu"
+        )
 
     @property
     def parameters(self) -> set[str]:

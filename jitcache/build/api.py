@@ -9,7 +9,7 @@ from ..cache.registry import Registry
 from ..cubin import Cubin
 from ..errors import CompileError, UsageError
 from ..settings import StrPath
-from ..store.bundle import check_target, write_bundle
+from ..store.bundle import check_target
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -26,6 +26,7 @@ def prebuild(
     """Build the variants of manifests and records, as `jitcache prebuild` does, and return them.
 
     If some fail, the rest are stored and bundled, and then one CompileError names every failure.
+    For each of those the bundle keeps the entry that it had.
 
     Args:
         files: Manifests and records.
@@ -37,6 +38,7 @@ def prebuild(
     from concurrent.futures import Executor  # none of these is wanted on the cache-hit path
 
     from .batch import build_all
+    from .bundling import bundle_outcome
     from .inputs import gather
 
     if executor is not None and not isinstance(executor, Executor):
@@ -47,15 +49,16 @@ def prebuild(
     paths = [Path(path) for path in ([files] if isinstance(files, str | os.PathLike) else files)]
     if not paths:
         raise UsageError("name a manifest or a record")
-    if bundle:
-        check_target(Path(bundle), paths)
+    target = check_target(bundle, paths) if bundle else None
     inputs = gather(paths, [archs] if isinstance(archs, str) else list(archs))
     registry = registry or Registry(bundles=(), frozen=False, record="")
     outcome = build_all(inputs.variants, registry, executor=executor)
-    if bundle and outcome.cubins:
-        write_bundle(bundle, outcome.cubins)
+    notes = []
+    if target and outcome.cubins:
+        bundled = bundle_outcome(target, outcome, unknown_failures=bool(inputs.faults))
+        notes = [bundled.warning] if bundled.kept else []
     if errors := [*inputs.faults, *(error for _, error in outcome.failures)]:
         heading = f"{len(errors)} of {len(errors) + len(outcome.cubins)} variants failed:"
         logs = (error.log for error in errors if isinstance(error, CompileError))
-        raise CompileError("\n".join([heading, *map(str, errors)]), "\n".join(logs))
+        raise CompileError("\n".join([heading, *map(str, errors), *notes]), "\n".join(logs))
     return outcome.cubins

@@ -5,8 +5,6 @@ from typing import Literal, NamedTuple
 
 from ..cache.explain import Explainer, Wanted
 from ..cache.tiers import Tiers
-from ..compiler.nvrtc import request_key
-from ..compiler.sources import Sources
 from ..cubin import Cubin
 from ..variant import Variant
 from .snapshots import Snapshots
@@ -32,7 +30,7 @@ def audit(variants: Sequence[Variant], tiers: Tiers, bundles_only: bool) -> Iter
             found = tiers.by_recipe(variant, archs)
         elif bundles_only:  # by name, so that `lookup` is vouched for as well
             found = tiers.by_name(wanted)
-            found = found if found and _is_current(found.cubin, variant, sources) else None
+            found = found if found and tiers.is_current(found.cubin, variant, sources) else None
         else:
             found = tiers.by_source(variant, archs, sources)
         if found:
@@ -46,11 +44,6 @@ def audit_name(wanted: Wanted, tiers: Tiers) -> Verdict:
     if found := tiers.by_name(wanted):
         return Verdict(wanted, "unverified", found.cubin)
     return _miss(wanted, tiers.explainer(with_disk=not tiers.bundles))
-
-
-def _is_current(cubin: Cubin, variant: Variant, sources: Sources) -> bool:
-    same_request = cubin.request == request_key(variant, sources)
-    return same_request and sources.still_has(cubin.computed_includes)
 
 
 def _miss(wanted: Wanted, explain: Explainer) -> Verdict:

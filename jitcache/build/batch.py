@@ -71,8 +71,8 @@ def build_all(
                 take([(variant, registry._stored(variant, [variant.arch], sources))])
                 readable[variant] = sources
     if tiers.remote:
-        held = [result for result in results.values() if isinstance(result, Cubin)]
-        deque(_side_by_side(tiers.share, held, threads), maxlen=0)
+        held = [(it, readable[variant]) for variant, it in results.items() if isinstance(it, Cubin)]
+        deque(_side_by_side(lambda pair: tiers.share(*pair), held, threads), maxlen=0)
     if executor and not registry.frozen and tiers.installed_toolchain:
         take(_side_by_side(fetch, cold(readable), threads))
         wanted = [(variant, readable[variant]) for variant in cold(readable)]

@@ -46,7 +46,7 @@ def gather(
         elif text.lstrip().startswith("{"):
             raise UsageError(f"{path} is no manifest and no record; for a model, pass --model")
         else:
-            variants += load_variants(path, archs)
+            variants += load_variants(path, text, archs)
     variants += _resolve(lookups, variants, inputs.faults)
 
     for variant in _distinct(variants):
@@ -75,6 +75,7 @@ def _resolve(lookups: list[Wanted], known: list[Variant], faults: list[Error]) -
 def _distinct(variants: Iterable[Variant]) -> list[Variant]:
     def identity(variant: Variant) -> object:
         template = variant.template
-        return template.name, template.path, template.text, template.include_dirs, variant.recipe
+        headers = template.include_dirs, template.include_packages
+        return template.name, template.path, template.text, headers, variant.recipe
 
     return list({identity(variant): variant for variant in variants}.values())

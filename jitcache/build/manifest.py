@@ -17,7 +17,7 @@ from ..kernel import Kernel
 from ..ops.catalog import OPERATORS
 from ..ops.rules import require_known
 from ..variant import Variant, canonical_params
-from .reading import Location, invalid, read_text
+from .reading import Location, invalid
 
 MAX_VARIANTS = 100_000
 
@@ -60,6 +60,7 @@ class _KernelTable(_Matrix):
     defines: Params = {}
     constants: dict[str, str] = {}
     include_dirs: Several[str] = []
+    include_packages: Several[str] = []
     options: Several[str] = []
 
     def expand(self, folder: Path) -> Iterator[tuple[Kernel, Params]]:
@@ -70,6 +71,7 @@ class _KernelTable(_Matrix):
             defines=self.defines,
             constants=self.constants,
             include_dirs=[_path(folder, path) for path in self.include_dirs],
+            include_packages=self.include_packages,
             options=self.options,
         )
         return ((kernel, row) for row in self.rows())
@@ -95,9 +97,9 @@ class _Manifest(_Table):
     op: Several[_OpTable] = []
 
 
-def load_variants(path: Path, archs: Sequence[str] = ()) -> list[Variant]:
+def load_variants(path: Path, text: str, archs: Sequence[str] = ()) -> list[Variant]:
     """Return the manifest's variants. `archs`, if given, replace the manifest's own."""
-    manifest = _parse(path)
+    manifest = _parse(path, text)
     archs = [parse_arch(arch) for arch in archs] or manifest.archs
     if not archs:
         raise UsageError(f'{path} names no architecture: add archs = ["sm_90a"] or pass --arch')
@@ -127,13 +129,13 @@ def _path(folder: Path, text: str) -> Path:
     return folder / os.path.expanduser(text.replace("\\", "/"))
 
 
-def _parse(path: Path) -> _Manifest:
+def _parse(path: Path, text: str) -> _Manifest:
     try:
-        return _Manifest.model_validate(tomllib.loads(read_text(path, "manifest")))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from None
+        return _Manifest.model_validate(tomllib.loads(text))
     except ValidationError as error:
         raise invalid(path, error, _keys_at) from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
 
 
 def _keys_at(location: Location) -> list[str]:

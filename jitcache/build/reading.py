@@ -1,22 +1,31 @@
 """Reads the files that people write, and names the place of each fault."""
 
 import codecs
+import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from ..cache.recording import RECORD_START
 from ..errors import UsageError, did_you_mean
 
 Location = Sequence[int | str]
+
+MAX_BYTES, MAX_RECORD_BYTES = 32 * 2**20, 2**30
 
 
 def read_text(path: Path, kind: str) -> str:
     """Decode UTF-8 or UTF-16, or else Windows's Western encoding, with any line ending."""
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            limit = MAX_RECORD_BYTES if RECORD_START in file.peek()[:16] else MAX_BYTES
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            content = b"" if size > limit else file.read(size or limit + 1)
     except OSError as error:
         raise UsageError(f"cannot read the {kind} {path}: {error.strerror}") from None
+    if max(size, len(content)) > limit:
+        raise UsageError(f"{path} is larger than a {kind} may be: the limit is {limit >> 20} MiB")
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if wide else "utf-8-sig")

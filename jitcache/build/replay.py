@@ -36,6 +36,7 @@ class _Line(BaseModel):
     defines: dict[str, str] = {}
     constants: dict[str, str] = {}
     include_dirs: list[str] = []
+    include_packages: list[str] = []
     options: list[str] = []
     folder: str = "/"
     cwd: str = "/"
@@ -131,6 +132,7 @@ def _template(line: _Line, entry: str, moves: Sequence[Move]) -> Template:
         defines=line.defines,
         constants=line.constants,
         include_dirs=map(locate, line.include_dirs),
+        include_packages=line.include_packages,
         options=line.options,
     )
     if not line.source:

@@ -4,16 +4,19 @@ import logging
 import pickle
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from queue import Empty, SimpleQueue
 
 from ..cache.registry import Registry
+from ..compiler.job import Project
+from ..compiler.nvrtc import Build
 from ..compiler.sources import Sources
 from ..cubin import Cubin
-from ..store.entry import unpack
+from ..errors import Error
 from ..variant import Template, Variant
-from .parcel import Parcel, can_travel, compile_parcel
+from .parcel import Parcel, Reply, compile_parcel, release_of
 
 _log = logging.getLogger("jitcache")
 
@@ -48,8 +51,8 @@ def compile_on(
 
     parcels = _parcels(cold, registry)
     patience = registry._limits.seconds + _TRAVEL_SECONDS
-    pending: dict[Future[bytes | None], Parcel] = {}
-    done: SimpleQueue[Future[bytes | None]] = SimpleQueue()
+    pending: dict[Future[Reply | None], Parcel] = {}
+    done: SimpleQueue[Future[Reply | None]] = SimpleQueue()
     try:
         while True:
             for parcel in islice(parcels, _IN_FLIGHT - len(pending)):
@@ -65,12 +68,14 @@ def compile_on(
                 return
             parcel = pending.pop(future := done.get(timeout=patience))
             try:
-                built = unpack(parcel.key, future.result(), "compiled")
+                reply = future.result()
+                build = reply and Build(Cubin.from_bytes(reply[0], "compiled"), reply[1])
             except Exception as error:
                 warn(f"a worker is gone or unfit ({_describe(error)})")
                 continue
-            if built:
-                yield parcel.variant, registry._keep(parcel.variant, built)
+            with suppress(Error):  # the caller's own build will meet it again, and report it
+                if reply and build and (cubin := registry._keep(parcel.variant, build, reply[2])):
+                    yield parcel.variant, cubin
     except Empty:
         warn(f"no worker has answered for {patience:g} s")
     finally:
@@ -79,14 +84,14 @@ def compile_on(
 
 
 def _parcels(cold: Sequence[tuple[Variant, Sources]], registry: Registry) -> Iterator[Parcel]:
-    tiers = registry._tiers
-    travels: dict[Template, bool] = {}
+    toolchain = registry._tiers.toolchain
+    projects: dict[Template, Project] = {}
     for variant, sources in cold:
-        if variant.template not in travels:
-            travels[variant.template] = can_travel(variant.template, sources, tiers.toolchain)
-        if travels[variant.template]:
-            key = tiers.build_key(variant, sources)
-            yield Parcel(variant, sources, key, tiers.toolchain, registry._limits)
+        with suppress(Error):  # a file that cannot be read
+            if variant.template not in projects:
+                projects[variant.template] = Project.packed(sources)
+            project = projects[variant.template]
+            yield Parcel(variant, project, toolchain, release_of(toolchain), registry._limits)
 
 
 def _describe(error: Exception) -> str:

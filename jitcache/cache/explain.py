@@ -1,13 +1,21 @@
 """Explains a miss: finds the nearest stored variant, and says exactly how it differs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple, Protocol
 
-from ..compiler.sources import Sources
+from ..compiler.packages import FOLDER_NAMES
+from ..compiler.sources import FOLDER, NOTHING, SAME_AS, UNREADABLE, Sources
+from ..compiler.worker.files import split_label
 from ..cubin import Cubin
 from ..errors import did_you_mean
-from ..variant import Template, Value, describe, digest
+from ..variant import Template, Value, Variant, describe, digest
+from .legacy import LegacyScan, doubt_of_recipe
+from .nearest import Neighbours
+
+_MAX_COMPARED = 8  # of the variants that are equally near by their parameters
 
 
 class Store(Protocol):
@@ -45,7 +53,8 @@ class Explainer:
 
     stores: Sequence[Store]
     toolchain: str  # this machine's; only the disk cache matches on it
-    _by_name: dict[str, list[Cubin]] = field(default_factory=dict)
+    legacy_scan: Callable[[Sources], LegacyScan]
+    _by_name: dict[str, Neighbours] = field(default_factory=dict)
     _names: set[str] = field(default_factory=set)
 
     def __call__(self, wanted: Wanted) -> Explanation:
@@ -53,37 +62,61 @@ class Explainer:
         if not stored:
             hint = did_you_mean(wanted.name, self._names - {wanted.name})
             return Explanation(None, [f"no kernel named {wanted.name} is stored{hint}"])
-        distances = [len(cubin.params.items() ^ wanted.params.items()) for cubin in stored]
-        least = min(distances)
-        close = (cubin for cubin, far in zip(stored, distances, strict=True) if far == least)
+        close = islice(stored.nearest(wanted.params, wanted.archs), _MAX_COMPARED)
         explanations = (Explanation(cubin, list(self._compare(wanted, cubin))) for cubin in close)
         nearest, differences = min(explanations, key=lambda it: len(it.differences))
         otherwise = "it was built by another release of jitcache, or could not be read"
         return Explanation(nearest, differences or [otherwise])
 
-    def _stored(self, name: str) -> list[Cubin]:
+    def _stored(self, name: str) -> Neighbours:
         def is_wanted(other: str) -> bool:
             self._names.add(other)
             return other == name
 
         if name not in self._by_name:
             cubins = (cubin for store in self.stores for cubin in store.scan(is_wanted))
-            self._by_name[name] = [cubin._replace(data=b"", log="") for cubin in cubins]
+            self._by_name[name] = Neighbours([it._replace(data=b"", log="") for it in cubins])
         return self._by_name[name]
 
     def _compare(self, wanted: Wanted, cubin: Cubin) -> Iterator[str]:
+        template, sources = wanted.template, wanted.sources
         yield from _table("parameter", wanted.params, cubin.params)
         if cubin.arch not in wanted.archs:
             yield _difference("the architecture", wanted.archs[0], cubin.arch)
-        if wanted.template and wanted.template.parameters == cubin.params.keys():
-            yield from _recipe(wanted.template, cubin)
-        if wanted.sources:
-            yield from _files(wanted.sources, cubin)
-        if wanted.template and cubin.origin == "disk":
-            if not wanted.sources:
+        if not template:
+            return
+        # Compare at the cubin's own parameters, so that what follows from those is not repeated.
+        same_names = template.parameters == cubin.params.keys()
+        variant = template.variant(cubin.arch, cubin.params if same_names else wanted.params)
+        if same_names and variant.recipe != cubin.recipe:
+            yield from _recipe(variant, cubin)
+        if cubin.search is None:
+            yield from self._legacy(variant, sources, cubin)
+        elif sources:
+            yield from _files(sources, cubin)
+        if cubin.origin == "disk":
+            if not sources:
                 yield "the source is not here, and without it only a bundle can serve"
             elif cubin.toolchain != self.toolchain:
                 yield _difference("the compiler", self.toolchain, cubin.toolchain)
+
+    def _legacy(self, variant: Variant, sources: Sources | None, cubin: Cubin) -> Iterator[str]:
+        doubt = doubt_of_recipe(variant)
+        if sources and (missing := [*_missing_folders(sources, sources.folders)]):
+            yield from missing
+        elif sources:
+            scan = self.legacy_scan(sources)
+            gone = [label for label, it in cubin.files.items() if it not in scan.checksums]
+            yield from (f"{_kind(label, cubin)} {label} has changed" for label in gone)
+            doubt = scan.doubt(variant, cubin)
+            if not gone and variant.recipe == cubin.recipe:
+                doubt = doubt or (
+                    "its key does not say where each header was found"
+                    if cubin.request == scan.request_key(variant)
+                    else "other headers are reached now"
+                )
+        if doubt:
+            yield f"an earlier release of jitcache built it, and {doubt}"
 
 
 def _difference(what: str, wanted: object, stored: object) -> str:
@@ -97,9 +130,8 @@ def _table(kind: str, wanted: Mapping[str, object], stored: Mapping[str, object]
             yield _difference(f"{kind} {name}", here, there)
 
 
-def _recipe(template: Template, cubin: Cubin) -> Iterator[str]:
-    """Compare at the cubin's own parameters, so that what follows from those is not repeated."""
-    variant = template.variant(cubin.arch, cubin.params)
+def _recipe(variant: Variant, cubin: Cubin) -> Iterator[str]:
+    template = variant.template
     if variant.entry != cubin.entry:
         yield _difference("the entry", variant.entry, cubin.entry)
     yield from _table("define", variant.defines, cubin.defines)
@@ -114,20 +146,46 @@ def _recipe(template: Template, cubin: Cubin) -> Iterator[str]:
 
 
 def _files(sources: Sources, cubin: Cubin) -> Iterator[str]:
-    here = {label: sources.digest_of(label) for label in cubin.computed_includes}
-    there = dict(cubin.computed_includes)
-    if digest(cubin.recipe, sources.digest) != cubin.request:
-        here |= _without_moved(sources.files, cubin.files)
-        there |= _without_moved(cubin.files, sources.files)
-        if here == there:
-            yield "the same files are included in another order"
-    for label in sorted(here.keys() | there.keys()):
-        now, then = here.get(label, ""), there.get(label, "")
-        if now != then:
-            state = "has changed" if now and then else "is new" if now else "is not reached here"
-            yield f"{'the source' if label == sources.filename else 'header'} {label} {state}"
+    filename, then = next(iter(cubin.files.items()))
+    changes = sources.changes(cubin)
+    if filename != sources.filename:
+        yield _difference("the source's name", sources.filename, filename)
+        changes.pop(filename, None)
+    elif then == sources.checksum and digest(cubin.recipe, sources.digest) != cubin.request:
+        template = sources.template
+        yield (
+            f"the search path differs: here it has {len(template.include_dirs)} include_dirs "
+            f"and the include_packages {list(template.include_packages)}"
+        )
+        return  # a label may mean another folder
+    folders = {split_label(label)[0] for label in changes if label[0] != "/"}
+    if missing := [*_missing_folders(sources, sorted(folders))]:
+        yield from missing
+        return
+    for label, now in changes.items():
+        before = cubin.files.get(label) or (cubin.search or {})[label]
+        yield f"{_kind(label, cubin)} {label} {_how_changed(before, now)}"
 
 
-def _without_moved(files: Mapping[str, str], others: Mapping[str, str]) -> dict[str, str]:
-    contents = set(others.values())
-    return {label: it for label, it in files.items() if label in others or it not in contents}
+def _missing_folders(sources: Sources, names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        path = sources.path(f"{name}/")
+        if path is None and name in FOLDER_NAMES:
+            yield f"the package with the include folder {name} is not installed"
+        elif path and not os.path.isdir(path):
+            yield f"the include folder {path.rstrip('/')} is missing"
+
+
+def _kind(label: str, cubin: Cubin) -> str:
+    is_source = label == next(iter(cubin.files))
+    return "the source" if is_source else "the folder" if label.endswith("/") else "header"
+
+
+def _how_changed(before: str, now: str) -> str:
+    if now in (NOTHING, FOLDER, UNREADABLE):
+        return {NOTHING: "is gone", FOLDER: "is new", UNREADABLE: "cannot be read"}[now]
+    if before == NOTHING:
+        return "is new"
+    if now.startswith(SAME_AS):
+        return f"is now the same file as {now[1:]}"
+    return f"is no longer the same file as {before[1:]}" if before[0] == SAME_AS else "has changed"

@@ -1,5 +1,6 @@
 """Records the variants that a run uses, one JSON object a line, for `jitcache prebuild`."""
 
+import errno
 import json
 import logging
 import os
@@ -12,11 +13,13 @@ from typing import BinaryIO, Protocol
 from ..cubin import Cubin
 from ..errors import UsageError
 from ..locks import fork_safe_lock, lock_byte
-from ..settings import StrPath
+from ..settings import StrPath, expand_home
 from ..variant import Template
 
 VERSION = 1
 
+RECORD_START = b'{"jitcache"'
+_NOT_CONTENT = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # white space, and what an editor's encoding adds
 _PATIENCE = 5.0
 _log = logging.getLogger("jitcache")
 _lock = fork_safe_lock()
@@ -34,7 +37,7 @@ class Recorder:
     """Appends each variant once, however many processes share the file."""
 
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(os.path.realpath(os.path.expanduser(path)))
+        self.path = Path(os.path.realpath(expand_home(path)))
         self._lines: set[bytes] = set()
         self._read_to = 0
         self._warned = False
@@ -59,20 +62,28 @@ class Recorder:
 
     def open(self) -> BinaryIO:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        return self.path.open("a+b")
+        file = self.path.open("a+b")
+        start = os.pread(file.fileno(), 64, 0).translate(None, _NOT_CONTENT)
+        if not RECORD_START.startswith(start[: len(RECORD_START)]):
+            file.close()
+            raise OSError(errno.EEXIST, "it holds something else than a record")
+        return file
 
     def _describe(self, template: Template) -> dict[str, object]:
         try:
             cwd = os.getcwd()
         except FileNotFoundError:
             cwd = "/"
+        folder, filename = os.path.split(template.path or "")
+        packages = template.include_packages
         return {
             "entry": template.entry,
-            "source": template.path,
+            "source": template.path and os.path.join(os.path.realpath(folder), filename),
             "text": template.text,
             "defines": template.defines,
             "constants": template.constants,
-            "include_dirs": template.include_dirs,
+            "include_dirs": [*map(os.path.realpath, template.include_dirs)],
+            **({"include_packages": packages} if packages else {}),
             "options": template.options,
             # These let a replay find the same files in another place.
             "folder": str(self.path.parent),

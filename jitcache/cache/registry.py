@@ -9,10 +9,12 @@ from functools import partial
 from .. import settings
 from ..arch import parse_arch, stand_ins
 from ..compiler import nvrtc
+from ..compiler.job import Project
+from ..compiler.keys import with_keys
 from ..compiler.process import Limits
 from ..compiler.sources import Sources
 from ..cubin import Cubin
-from ..errors import CacheMiss, CompileError, UsageError
+from ..errors import CacheMiss, CompileError, UsageError, printable
 from ..locks import fork_safe_lock
 from ..runtime.function import Function
 from ..runtime.preload import load_best
@@ -116,6 +118,13 @@ class Registry:
     def _forget(self) -> None:
         self._named.clear()
 
+    def _forget_lookups(self, latest: Cubin) -> None:
+        """Let `lookup` answer anew for a variant of which another build is now the latest."""
+        for call, function in list(self._named.items()):
+            old = function.cubin
+            if old.name == latest.name and old.params == latest.params and old.key != latest.key:
+                self._named.pop(call, None)
+
     def _by_name(
         self, name: str, params: dict[str, Value], target: str | None, archs: Sequence[str]
     ) -> Cubin:
@@ -168,32 +177,37 @@ class Registry:
                 return cubin
             if _log.isEnabledFor(logging.INFO):
                 _log.info("compiling %s: %s", variant, self._tiers.explainer()(wanted))
-            return self._compile(variant, sources, key)
+            return self._compile(variant, sources)
 
-    def _compile(self, variant: Variant, sources: Sources, key: str) -> Cubin | None:
-        """Compile and store. Return None if a file changed meanwhile, which voids the key."""
-        start = time.perf_counter()
+    def _compile(self, variant: Variant, sources: Sources) -> Cubin | None:
+        project, start = Project.on_disk(sources), time.perf_counter()
         try:
-            cubin = nvrtc.compile_variant(variant, sources, self._tiers.toolchain, self._limits)
+            build = nvrtc.compile_variant(variant, project, self._tiers.toolchain, self._limits)
         except CompileError:
             self._count("failed")
             raise
-        seconds = time.perf_counter() - start
-        if not sources.unchanged():
-            return None
-        return self._keep(variant, Found(cubin, key, seconds))
+        return self._keep(variant, build, time.perf_counter() - start)
 
-    def _keep(self, variant: Variant, built: Found) -> Cubin:
-        _log.info("compiled %s in %.2f s", variant, built.seconds)
-        self._tiers.keep(built)
-        return self._serve(built, variant.template)
+    def _keep(self, variant: Variant, build: nvrtc.Build, seconds: float) -> Cubin | None:
+        """Store and serve a build, whoever compiled it, unless the files are otherwise by now."""
+        try:
+            sources = Sources(variant.template)
+        except FileNotFoundError:
+            return None
+        cubin = with_keys(*build, variant, sources, self._tiers.toolchain)
+        if not cubin:
+            return None
+        _log.info("compiled %s in %.2f s", variant, seconds)
+        return self._serve(self._tiers.keep(Found(cubin, "", seconds), sources), variant.template)
 
     def _serve(self, found: Found, template: Template | None) -> Cubin:
-        """Keep, count and record a cubin on its way to the caller."""
-        cubin, key, seconds = found
-        if template and cubin.origin != "memory":
-            self._tiers.memory[cubin.request] = Cubin(*cubin[:-1], "memory")
-        self._count(cubin.origin, seconds, key)
+        """Count and record a cubin on its way to the caller."""
+        cubin = found.cubin
+        if template:
+            self._tiers.remember(found)
+            if found.key and not found.is_latest:
+                self._forget_lookups(cubin)
+        self._count(cubin.origin, found.seconds, found.key)
         _log.debug("serving %r", cubin)
         for recorder in self._recorders + recording.active:
             recorder.add(cubin, template)
@@ -209,8 +223,8 @@ class Registry:
         with_disk = not self._tiers.bundles or wanted.sources is not None
         explanation = self._tiers.explainer(with_disk=with_disk)(wanted)
         return CacheMiss(
-            f"{wanted} is not in {self._tiers}, and {reason}; {explanation}\n"
-            "Build it with `jitcache prebuild`.",
+            printable(f"{wanted} is not in {self._tiers}, and {reason}; {explanation}\n")
+            + "Build it with `jitcache prebuild`.",
             explanation.differences,
         )
 

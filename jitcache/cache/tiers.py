@@ -1,11 +1,11 @@
-"""A registry's bundles, disk cache and remote, and the order in which they are searched."""
+"""A registry's memory, bundles, disk cache and remote, and the order in which they are searched."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from .. import settings
-from ..compiler import nvrtc
+from ..compiler.keys import build_key, request_key
 from ..compiler.sources import Sources
 from ..compiler.toolchain import Toolchain, find_toolchain
 from ..cubin import Cubin, name_key
@@ -15,8 +15,9 @@ from ..store.bundle import Bundle
 from ..store.disk import DiskStore
 from ..store.location import host_folder
 from ..store.remote import Remote
-from ..variant import Variant
+from ..variant import Variant, digest
 from .explain import Explainer, Store, Wanted
+from .legacy import LegacyScan, doubt_of_recipe
 
 
 class Tiers:
@@ -33,9 +34,10 @@ class Tiers:
     ) -> None:
         self.folder = host_folder(directory, settings.host_name())
         self.bundles = [Bundle(path) for path in bundles]
-        self.memory: dict[str, Cubin] = {}  # by request key
         self.disk = DiskStore(self.folder, max_size, read_only=read_only)  # opens on first use
         self.remote = remote
+        self._memory: dict[str, list[Found]] = {}  # by request key, the latest first
+        self._latest_scan: LegacyScan | None = None
         self._nvrtc_major = nvrtc_major
         self._read_only = read_only
 
@@ -54,48 +56,71 @@ class Tiers:
             return None
 
     def build_key(self, variant: Variant, sources: Sources) -> str:
-        return nvrtc.build_key(nvrtc.request_key(variant, sources), self.toolchain)
+        return build_key(request_key(variant, sources), self.toolchain)
 
     def by_source(self, best: Variant, archs: Sequence[str], sources: Sources) -> Found | None:
-        """Return this node's build of these very sources, for the first of `archs` that has one."""
-        for found in self._candidates(best, archs, sources):
-            if sources.still_has(found.cubin.computed_includes):
-                return _named(found, best.template.name)
+        """Return this node's build of these very files, for the first of `archs` that has one.
+
+        The disk is opened only if no bundle has a usable target.
+        """
+        name = best.template.name
+        for variant in map(best.for_arch, archs if self.bundles else archs[:1]):
+            for found in self._in_memory_or_bundles(variant, sources):
+                return _named(found, name)
+        for variant in map(best.for_arch, archs if self.installed_toolchain else ()):
+            get = partial(self.disk.get, name=name_key(name, best.params, variant.arch))
+            passed, on_disk = _walk(get, self.build_key(variant, sources), sources)
+            if on_disk:
+                self.disk.touch(passed[:-1])  # they lead to it, so they must not be evicted first
+                return _named(on_disk, name)
         return None
 
     def from_remote(self, best: Variant, archs: Sequence[str], sources: Sources) -> Found | None:
         """Like `by_source`, for the remote. A hit is kept on disk."""
         if not self.remote or not self.installed_toolchain:
             return None
-        for arch in archs:
-            found = self.remote.get(self.build_key(best.for_arch(arch), sources))
-            if found and sources.still_has(found.cubin.computed_includes):
+        for variant in map(best.for_arch, archs):
+            if found := _walk(self.remote.get, self.build_key(variant, sources), sources)[1]:
                 found = _named(found, best.template.name)
-                if not self._read_only:
-                    self.disk.put(found.key, found.cubin, found.seconds)
-                return found
+                return found if self._read_only else self._keep_on_disk(found, sources)
         return None
 
-    def keep(self, built: Found) -> None:
+    def keep(self, built: Found, sources: Sources) -> Found:
         """Store a new build, for this node and for the others."""
-        self.disk.put(built.key, built.cubin, built.seconds)
-        if self.remote:
-            self.remote.put(built.key, built.cubin, built.seconds)
+        kept = self._keep_on_disk(built, sources)
+        self._keep_on_remote(built, sources)
+        return kept
 
-    def share(self, cubin: Cubin) -> None:
+    def share(self, cubin: Cubin, sources: Sources) -> None:
         """Copy the disk cache's build of this cubin to the remote, unless a sound one is there."""
         if self.remote and not self.remote.read_only and self.installed_toolchain:
-            key = nvrtc.build_key(cubin.request, self.toolchain)
-            if (found := self.disk.get(key)) and not self.remote.get(key):
-                self.remote.put(key, found.cubin, found.seconds)
+            key = build_key(cubin.request, self.toolchain)
+            if found := _walk(self.disk.get, key, sources)[1]:
+                self._keep_on_remote(found, sources)
+
+    def remember(self, found: Found) -> None:
+        """Keep a build that is being served in memory, and make it the latest of its name."""
+        cubin = found.cubin
+        if cubin.origin != "memory" and cubin.search is not None:
+            in_memory = Found(cubin._replace(origin="memory"), found.key)
+            self._memory.setdefault(cubin.request, []).insert(0, in_memory)
+        if found.key and not found.is_latest:
+            self.disk.make_latest(found.key, name_key(cubin.name, cubin.params, cubin.arch))
+
+    def is_current(self, cubin: Cubin, variant: Variant, sources: Sources) -> bool:
+        """Whether a bundle's cubin is what a compile of these files would give."""
+        if cubin.search is not None:
+            return cubin.request == request_key(variant, sources) and not sources.changes(cubin)
+        scan = self.legacy_scan(sources)
+        return cubin.request == scan.request_key(variant) and not scan.doubt(variant, cubin)
 
     def by_recipe(self, best: Variant, archs: Sequence[str]) -> Found | None:
         """Return a bundle's build of a kernel whose source is not here."""
         for variant in map(best.for_arch, archs):
-            for cubin in self._from_bundles(
-                name_key(best.template.name, best.params, variant.arch)
-            ):
-                if cubin.recipe == variant.recipe:
+            key = name_key(best.template.name, best.params, variant.arch)
+            for cubin in self._from_bundles(key):
+                doubted = cubin.search is None and doubt_of_recipe(variant)
+                if cubin.recipe == variant.recipe and not doubted:
                     return Found(cubin)
         return None
 
@@ -109,32 +134,58 @@ class Tiers:
                 return _named(found, wanted.name)
         return None
 
+    def legacy_scan(self, sources: Sources) -> LegacyScan:
+        scan = self._latest_scan  # a kernel's variants come one after the other
+        if scan is None or scan.sources is not sources:
+            scan = self._latest_scan = LegacyScan(sources, self.installed_toolchain)
+        return scan
+
     def explainer(self, *, with_disk: bool = True) -> Explainer:
         stores: list[Store] = [*self.bundles, *([self.disk] if with_disk else [])]
         toolchain = self.installed_toolchain if with_disk else None
-        return Explainer(stores, toolchain.description if toolchain else "not installed")
+        description = toolchain.description if toolchain else "not installed"
+        return Explainer(stores, description, self.legacy_scan)
 
-    def _candidates(self, best: Variant, archs: Sequence[str], sources: Sources) -> Iterator[Found]:
-        """Ask each tier in turn; the disk is opened only if no bundle has a usable target."""
-        requests = (nvrtc.request_key(best.for_arch(arch), sources) for arch in archs)
-        for_disk = []
-        for request in requests:
-            for_disk.append(request)
-            if request in self.memory:
-                yield Found(self.memory[request])
-            if not self.bundles:
-                break
-            yield from map(Found, self._from_bundles(request))
-        if toolchain := self.installed_toolchain:
-            for arch, request in zip(archs, chain(for_disk, requests), strict=True):
-                name = name_key(best.template.name, best.params, arch)
-                if found := self.disk.get(nvrtc.build_key(request, toolchain), name):
-                    yield found
+    def _in_memory_or_bundles(self, variant: Variant, sources: Sources) -> Iterator[Found]:
+        request = request_key(variant, sources)
+        yield from (it for it in self._memory.get(request, ()) if not sources.changes(it.cubin))
+        yield from (Found(it) for it in self._from_bundles(request) if not sources.changes(it))
+        for bundle in self.bundles:
+            # A legacy key takes a scan, so it is made only for a bundle that shows a legacy entry.
+            name = name_key(variant.template.name, variant.params, variant.arch)
+            if any(it and it.search is None for it in (bundle.first, bundle.get(name))):
+                cubins = bundle.find(self.legacy_scan(sources).request_key(variant))
+                yield from (Found(it) for it in cubins if self.is_current(it, variant, sources))
 
     def _from_bundles(self, key: str) -> Iterator[Cubin]:
-        for bundle in self.bundles:
-            if cubin := bundle.get(key):
-                yield cubin
+        return (cubin for bundle in self.bundles for cubin in bundle.find(key))
+
+    def _keep_on_disk(self, found: Found, sources: Sources) -> Found:
+        keys, _ = _walk(self.disk.get, build_key(found.cubin.request, self.toolchain), sources)
+        self.disk.put(keys[-1], found.cubin, found.seconds)
+        return Found(found.cubin, keys[-1], found.seconds)
+
+    def _keep_on_remote(self, found: Found, sources: Sources) -> None:
+        if self.remote and not self.remote.read_only:
+            key = build_key(found.cubin.request, self.toolchain)
+            keys, there = _walk(self.remote.get, key, sources)
+            if not there:
+                self.remote.put(keys[-1], found.cubin, found.seconds)
+
+
+def _walk(
+    get: Callable[[str], Found | None], key: str, sources: Sources
+) -> tuple[list[str], Found | None]:
+    """Search a store for the build of these files. Return the keys tried, and the build if any.
+
+    A request's first build lies under its build key. If the files have changed since, the changes
+    and that key make the next key, and so on. A new build belongs under the last key tried. So
+    builds of other headers live side by side, with no index for two writers to fight over.
+    """
+    keys = [key]
+    while (found := get(keys[-1])) and (changes := sources.changes(found.cubin)):
+        keys.append(digest(keys[-1], [*changes.items()]))
+    return keys, found
 
 
 def _named(found: Found, name: str) -> Found:

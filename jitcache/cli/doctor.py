@@ -12,6 +12,7 @@ from rich.filesize import decimal
 from .. import settings
 from ..cache.registry import Registry
 from ..compiler import nvrtc
+from ..compiler.job import Project
 from ..compiler.sources import Sources
 from ..errors import DriverError, Error
 from ..kernel import Kernel
@@ -86,7 +87,9 @@ def _compiler(registry: Registry) -> Iterator[Finding]:
     def attempt(text: str) -> None:
         template = Kernel.from_source(f"{text}__global__ void k() {{}}", "k")._template
         variant, toolchain = template.variant("sm_80", {}), registry._tiers.toolchain
-        nvrtc.compile_variant(variant, Sources(template), toolchain, registry._limits)
+        nvrtc.compile_variant(
+            variant, Project.on_disk(Sources(template)), toolchain, registry._limits
+        )
 
     bad: Status = "note" if registry.frozen else "problem"  # a frozen process never compiles
     check = "compiler"

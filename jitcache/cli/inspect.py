@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.table import Table
 
 from ..cubin import Cubin
 from ..errors import CacheMiss, Error, UsageError, did_you_mean
+from ..settings import expand_home
 from .options import Archs, Bundles, Filter, Name, Params, select
-from .output import JsonFlag, console, finish, labelled, pairs, print_json
+from .output import JsonFlag, finish, labelled, pairs, print_json, say, table
+
+_EM_CUDA = (190).to_bytes(2, "little")  # the machine in an ELF header
 
 
 def ls(
@@ -24,15 +26,15 @@ def ls(
     if as_json:
         print_json([_facts(cubin) for cubin in cubins])
         return
-    table = Table("key", "name", "parameters", "arch", box=None)
-    for heading in ("registers", "spills", "bytes"):
-        table.add_column(heading, justify="right")
-    table.add_column("in")
-    for cubin in cubins:
-        figures = map(str, (cubin.registers, cubin.spill_bytes, len(cubin.data)))
-        params = pairs(cubin.params)
-        table.add_row(cubin.key[:12], cubin.name, params, cubin.arch, *figures, cubin.origin)
-    console().print(table if cubins else "no variants")
+    heading = ("key", "name", "parameters", "arch", "registers", "spills", "bytes", "in")
+    rows = [
+        (it.key[:12], it.name, pairs(it.params), it.arch, *_figures(it), it.origin) for it in cubins
+    ]
+    say(table([heading, *rows], right=range(4, 7)) if rows else "no variants")
+
+
+def _figures(cubin: Cubin) -> tuple[str, ...]:
+    return str(cubin.registers), str(cubin.spill_bytes), str(len(cubin.data))
 
 
 def show(
@@ -51,7 +53,7 @@ def show(
         hint = did_you_mean(which, {cubin.name for cubin in stored}) or "; `jitcache ls` lists them"
         raise CacheMiss(f"no variant has the name or key {which!r}{hint}")
     if extract:
-        _extract(cubins, extract)
+        _extract(cubins, Path(expand_home(extract)))
     text = "\n\n".join(labelled(_summary(cubin)) for cubin in cubins)
     finish([_facts(cubin) for cubin in cubins], text, as_json)
 
@@ -60,9 +62,19 @@ def _extract(cubins: list[Cubin], path: Path) -> None:
     if (count := len({cubin.key for cubin in cubins})) > 1:
         raise UsageError(f"{count} variants match: pick one by its key, or by --arch and --param")
     try:
+        if path.is_file() and not _holds_a_cubin(path):
+            raise UsageError(
+                f"{path} is no cubin, and is left as it is: remove it, or name another"
+            )
         path.write_bytes(cubins[0].data)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
+
+
+def _holds_a_cubin(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(20)
+    return not start or (start.startswith(b"\x7fELF") and start[18:] == _EM_CUDA)
 
 
 def _facts(cubin: Cubin) -> dict[str, Any]:

@@ -1,29 +1,30 @@
 """How commands print and exit."""
 
 import json
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
-from ..errors import Error, UsageError
+from ..errors import Error, UsageError, printable
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 FAILED, WRONG_USE = 1, 2
 
 
-def console(*, stderr: bool = False) -> Console:
-    """Return a console that prints text as it is, and never folds lines for a pipe."""
-    terminal = Console(stderr=stderr).is_terminal
-    width = None if terminal else 10_000
-    return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
+def say(text: str, *, stderr: bool = False) -> None:
+    """Print text that may come from a source or a log, whatever the terminal's encoding."""
+    stream = sys.stderr if stderr else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    stream.flush()
 
 
 def print_json(value: object) -> None:
-    typer.echo(json.dumps(value, indent=2))
+    say(json.dumps(value, indent=2))
 
 
 def finish(facts: object, text: str, as_json: bool, *, failed: bool = False) -> None:
@@ -31,7 +32,7 @@ def finish(facts: object, text: str, as_json: bool, *, failed: bool = False) -> 
     if as_json:
         print_json(facts)
     else:
-        typer.echo(text)
+        say(text)
     if failed:
         raise typer.Exit(FAILED)
 
@@ -49,12 +50,19 @@ def labelled(rows: Mapping[str, str]) -> str:
     )
 
 
-def print_error(error: Error) -> None:
-    typer.echo(f"error: {error}", err=True)
+def table(rows: Sequence[Sequence[str]], right: range) -> str:
+    """Lay out columns; those in `right` are aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    line = "  ".join(f"{{:{'<>'[i in right]}{width}}}" for i, width in enumerate(widths))
+    return "\n".join(line.format(*row).rstrip() for row in rows)
+
+
+def print_error(error: object) -> None:
+    say(f"error: {error}", stderr=True)
 
 
 def with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn jitcache's errors into a message and an exit code."""
+    """Turn jitcache's errors, and the machine's refusals, into a message and an exit code."""
 
     @wraps(command)
     def run(**arguments: Any) -> None:
@@ -63,5 +71,10 @@ def with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
         except Error as error:
             print_error(error)
             raise typer.Exit(WRONG_USE if isinstance(error, UsageError) else FAILED) from None
+        except BrokenPipeError:  # as after `| head`, which typer ends quietly
+            raise
+        except (OSError, MemoryError) as error:
+            print_error(str(error) or "there is not enough memory")
+            raise typer.Exit(FAILED) from None
 
     return run

@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ..build.audit import audit
 from ..build.batch import build_all
+from ..build.bundling import bundle_outcome
 from ..build.cluster import dask_executor
 from ..cache.registry import Registry
 from ..errors import UsageError
+from ..settings import bundle_paths
 from ..store.bundle import Bundle, check_target, write_bundle
 from .options import SourceRoot, open_tiers
-from .output import JsonFlag, console, finish, print_error
+from .output import JsonFlag, finish, print_error, say
 from .verdicts import verdict_facts, verdict_text
 
 if TYPE_CHECKING:
@@ -74,10 +77,10 @@ def prebuild(
     if check and scheduler is not None:
         raise UsageError("--check builds nothing, so it takes no --scheduler")
     if bundle and not check:
-        check_target(bundle, [*(files or ()), *(model or ())])
+        bundle = check_target(bundle, [*(files or ()), *(model or ())])
     inputs = gather(files or (), arch or (), source_root, model or (), serving)
     for name, target in sorted({(it.template.name, it.arch) for it in inputs.skipped}):
-        typer.echo(f"note: {name} has no kernel for {target}, and is left out there", err=True)
+        say(f"note: {name} has no kernel for {target}, and is left out there", stderr=True)
     for fault in inputs.faults:
         print_error(fault)
     if check:
@@ -92,8 +95,8 @@ def merge(
     as_json: JsonFlag = False,
 ) -> None:
     """Join bundles, of other kernels or other architectures, into one."""
-    check_target(output)
-    entries = write_bundle(output, [cubin for path in bundles for cubin in Bundle(path)])
+    output = check_target(output)
+    entries = write_bundle(output, [it for path in bundle_paths(bundles) for it in Bundle(path)])
     finish({"bundle": str(output), "entries": entries}, f"{entries} in {output}", as_json)
 
 
@@ -101,7 +104,7 @@ def _build(
     inputs: "Inputs", bundle: Path | None, jobs: int | None, scheduler: str | None, as_json: bool
 ) -> None:
     registry = Registry(bundles=(), frozen=False, record="")
-    stderr = console(stderr=True)
+    stderr = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with (
         nullcontext() if scheduler is None else dask_executor(scheduler) as executor,
@@ -122,9 +125,13 @@ def _build(
     summary = ", ".join(f"{count} {what}" for what, count in counts.items())
     summary += "" if scheduler is None else f"; {outcome.by_workers} by the cluster"
     written = str(bundle) if bundle and outcome.cubins else None
-    if written:
-        summary += f"; {write_bundle(written, outcome.cubins)} in {written}"
     facts = {**counts, "skipped": len(inputs.skipped), "bundle": written, "failures": failures}
+    if written:
+        bundled = bundle_outcome(Path(written), outcome, unknown_failures=bool(inputs.faults))
+        summary += f"; {bundled.entries} in {written}"
+        if bundled.kept:
+            say(f"note: {bundled.warning}", stderr=True)
+            facts["kept"] = len(bundled.kept)
     facts |= {} if scheduler is None else {"by_cluster": outcome.by_workers}
     finish(facts, summary, as_json, failed=bool(failures))
 

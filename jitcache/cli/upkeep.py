@@ -129,15 +129,15 @@ def prune(
     as_json: JsonFlag = False,
 ) -> None:
     """Remove the variants that meet every condition given."""
-    if not any((max_size, older_than, name, arch, param)):
+    if all(it is None for it in (max_size, older_than, name)) and not (arch or param):
         raise UsageError("say what to remove: --max-size, --older-than, --name, --arch or --param")
-    if bundle and (max_size or older_than):
+    if bundle and (max_size, older_than) != (None, None):
         raise UsageError("a bundle keeps no times of use: prune it by --name, --arch or --param")
-    size = settings.parse_size("--max-size", max_size) if max_size else None
-    age = settings.parse_age("--older-than", older_than) if older_than else None
+    size = None if max_size is None else settings.parse_size("--max-size", max_size)
+    age = None if older_than is None else settings.parse_age("--older-than", older_than)
     wanted = Filter.parse(name, arch, param)
     if bundle:
-        doomed = _prune_bundle(bundle, wanted, dry_run)
+        doomed = _prune_bundle(Path(settings.expand_home(bundle)), wanted, dry_run)
     else:
         doomed = _prune_cache(open_tiers(()).disk, wanted, size, age, dry_run)
 

@@ -1,5 +1,6 @@
 """`jitcache why`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from ..cache.tiers import Tiers
 from ..errors import DriverError, UsageError
 from ..runtime.frameworks import current_archs
 from .options import Bundles, Filter, Name, SourceRoot, open_tiers, parse_params
-from .output import JsonFlag, print_error, print_json
+from .output import JsonFlag, print_error, print_json, say
 from .verdicts import verdict_facts, verdict_text
 
 
@@ -32,7 +33,7 @@ def why(
     Given a manifest or a record, it compares sources, options and the compiler too.
     """
     tiers = open_tiers(bundle)
-    if Path(target).is_file() or "/" in target or target.endswith((".toml", ".jsonl")):
+    if os.path.isfile(target) or "/" in target or target.endswith((".toml", ".jsonl")):
         from ..build.inputs import gather  # with pydantic, which other commands do without
 
         inputs, only = (
@@ -54,7 +55,7 @@ def why(
     if as_json:
         print_json([verdict_facts(verdict) for verdict in verdicts])
     else:
-        typer.echo("\n".join(map(verdict_text, verdicts)))
+        say("\n".join(map(verdict_text, verdicts)))
 
 
 def _by_name(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 _SECTION = struct.Struct("<I20xQQ24x")  # name, offset, size
 _PARAMETER = 0x17
 _LARGE_PARAMETER = 0x45  # replaces it once the parameters pass 4 KB
+_RELOCATABLE = b"\1\0"  # e_type
 _SIZED = 4  # the one attribute format that a payload follows
 
 
@@ -21,6 +22,10 @@ def parameter_layout(cubin: bytes, symbol: str) -> list[tuple[int, int]]:
         return [layout[ordinal] for ordinal in range(len(layout))]
     except (struct.error, LookupError, OverflowError) as error:
         raise ValueError(f"the cubin is malformed ({error!r})") from None
+
+
+def needs_linking(cubin: bytes) -> bool:
+    return cubin[16:18] == _RELOCATABLE
 
 
 def _section(cubin: bytes, name: str) -> bytes:

@@ -25,21 +25,51 @@ __device__ constexpr word eight_bytes(const char* text, int at) {
   return packed;
 }
 
-// T's spelling, ending in at least one zero byte.
-template <class T, int N = length(spelling<T>()) / 8 + 1, word... Tail>
-struct text : text<T, N - 1, eight_bytes(spelling<T>(), 8 * (N - 1)), Tail...> {};
-template <class T, word... All> struct text<T, 0, All...> { using type = words<All...>; };
+// T's spelling, ending in at least one zero byte. Halving keeps a long one within the depth limit.
+template <class T, int First = 0, int Count = length(spelling<T>()) / 8 + 1> __device__ auto text() {
+  if constexpr (Count == 1) {
+    return words<eight_bytes(spelling<T>(), 8 * First)>();
+  } else {
+    return text<T, First, Count / 2>() + text<T, First + Count / 2, Count - Count / 2>();
+  }
+}
 
 template <class T, bool = __is_enum(T)> struct base { using type = T; };
 template <class T> struct base<T, true> { using type = __underlying_type(T); };
 
-template <class T> __device__ auto both() {
-  return typename text<T>::type() + typename text<typename base<T>::type>::type();
-}
-
 // One flat list, because mangling abbreviates a type that repeats.
 template <class... A> __device__ auto describe(void (*)(A...)) {
-  return (words<>() + ... + both<A>());
+  return (words<>() + ... + (text<A>() + text<typename base<A>::type>()));
+}
+
+// A constant's value as a built-in type, if it was an enum or a class such as integral_constant.
+template <class T> __device__ constexpr auto number(const T& value) {
+  if constexpr (__is_enum(T)) {
+    return (typename base<T>::type)value;
+  } else {
+    return value * 1;
+  }
+}
+
+// It is reported as its kind and its 64 bits.
+enum Kind { SIGNED, UNSIGNED, REAL };
+template <class T> constexpr Kind kind_of = SIGNED;
+template <> constexpr Kind kind_of<unsigned long> = UNSIGNED;
+template <> constexpr Kind kind_of<unsigned long long> = UNSIGNED;
+template <> constexpr Kind kind_of<float> = REAL;
+template <> constexpr Kind kind_of<double> = REAL;
+
+template <class T> __device__ constexpr long long kind(const T& value) {
+  return kind_of<decltype(number(value))>;
+}
+
+template <class T> __device__ constexpr long long bits(const T& value) {
+  static_assert(sizeof(number(value)) <= 8, "a constant has at most 64 bits");
+  if constexpr (kind_of<decltype(number(value))> == REAL) {
+    return __builtin_bit_cast(long long, (double)number(value));
+  } else {
+    return (long long)number(value);
+  }
 }
 
 template <class Signature, long long... Constants> __global__ void report();

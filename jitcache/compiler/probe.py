@@ -1,15 +1,20 @@
 """Asks `probe.cuh` about a kernel, and reads its answer."""
 
 import re
+import struct
 from collections.abc import Iterable
 from pathlib import Path
 
 PROBE_SOURCE = Path(__file__).with_suffix(".cuh").read_text()
 
+_KINDS = "qQd"  # the formats of `Kind`'s values
+
 
 def question(entry: str, constants: Iterable[str]) -> str:
     """Return the name expression to give NVRTC."""
-    values = "".join(f", (long long)({constant})" for constant in constants)
+    values = "".join(
+        f", jitcache_probe::kind(({it})), jitcache_probe::bits(({it}))" for it in constants
+    )
     return f"jitcache_probe::report<decltype(jitcache_probe::describe({entry})){values}>"
 
 
@@ -24,5 +29,9 @@ def read_types(mangled: str) -> list[tuple[str, str]]:
     return list(zip(names[::2], bases, strict=True))
 
 
-def read_constants(mangled: str) -> list[int]:
-    return [int(value.replace("n", "-")) for value in re.findall(r"Lx(n?\d+)E", mangled)]
+def read_constants(mangled: str) -> list[int | float]:
+    numbers = [int(value.replace("n", "-")) for value in re.findall(r"Lx(n?\d+)E", mangled)]
+    return [
+        struct.unpack(_KINDS[kind], struct.pack("q", bits))[0]
+        for kind, bits in zip(numbers[::2], numbers[1::2], strict=True)
+    ]

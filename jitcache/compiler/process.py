@@ -6,13 +6,17 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import CompileError
 from ..locks import fork_safe_lock
 
-_WORKER = str(Path(__file__).with_name("worker.py"))
+_WORKER = (
+    f"import sys; sys.path.append({os.path.dirname(os.path.abspath(__file__))!a}); "
+    "from worker.main import main; main()"
+)
+_MAX_WAIT_SECONDS = 2_000_000  # poll() takes milliseconds in an int
+_INHERITED = ("LD_", "LANG", "LC_")  # to load Python, and to spell file names as the caller does
 _OUT_OF_MEMORY = re.compile(
     r"(?im)(error|fatal)\s*: (out of memory|memory allocation fail)|std::bad_alloc|^MemoryError"
     r"|failed to map segment|cannot map zero-fill pages|cannot allocate memory"
@@ -28,12 +32,12 @@ class Limits(NamedTuple):
     memory: int  # bytes
 
 
-def run_worker(job: dict[str, Any], cwd: str, limits: Limits) -> tuple[dict[str, Any], str]:
-    """Return the worker's result and what it printed on stderr."""
-    with _start(cwd, limits) as worker:
+def run_worker(job: dict[str, Any], limits: Limits) -> dict[str, Any]:
+    with _start(limits) as worker:
         _running.add(worker)
         try:
-            reply, printed = worker.communicate(json.dumps(job).encode() + b"\n", limits.seconds)
+            seconds = min(limits.seconds, _MAX_WAIT_SECONDS)
+            reply, printed = worker.communicate(json.dumps(job).encode() + b"\n", seconds)
         except subprocess.TimeoutExpired:
             raise CompileError(
                 f"the compiler was stopped after {limits.seconds:g} s; "
@@ -45,7 +49,7 @@ def run_worker(job: dict[str, Any], cwd: str, limits: Limits) -> tuple[dict[str,
             _running.discard(worker)
 
     stderr = printed.decode(errors="surrogateescape")
-    result = json.loads(reply) if reply and not worker.returncode else {}
+    result: dict[str, Any] = json.loads(reply) if reply and not worker.returncode else {}
     output = stderr + result.get("log", "")
     if "cubin" not in result and _OUT_OF_MEMORY.search(output):
         raise CompileError(
@@ -55,7 +59,7 @@ def run_worker(job: dict[str, Any], cwd: str, limits: Limits) -> tuple[dict[str,
         )
     if not result:
         raise CompileError(_cause_of_death(worker.returncode, stderr), stderr)
-    return result, stderr
+    return result
 
 
 def stop_workers() -> None:
@@ -64,12 +68,16 @@ def stop_workers() -> None:
         worker.kill()
 
 
-def _start(cwd: str, limits: Limits) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-I", "-S", _WORKER, str(os.getpid()), str(limits.memory)]
-    pipe = subprocess.PIPE
+def _start(limits: Limits) -> subprocess.Popen[bytes]:
+    """The worker gets no variable and no folder of the caller's, which could steer NVRTC."""
+    command = [sys.executable, "-I", "-S", "-c", _WORKER, str(os.getpid()), str(limits.memory)]
+    needed = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
+    environment, pipe = needed | {"TZ": "UTC"}, subprocess.PIPE
     try:
         with _starting:
-            return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=cwd)
+            return subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=pipe, cwd="/", env=environment
+            )
     except OSError as error:
         raise CompileError(f"the compiler could not be started: {error}") from None
 

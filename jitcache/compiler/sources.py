@@ -1,168 +1,165 @@
-"""Finds and hashes the project files that a kernel reaches, with no compiler."""
+"""A kernel's files as they are now, to hold a stored build against. Needs no compiler."""
 
-import codecs
-import copy
-import hashlib
+import errno
 import os
-import re
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
+import stat
+import time
+from collections.abc import Mapping
+from itertools import chain
 
+from ..cubin import Cubin
 from ..errors import UsageError
 from ..variant import Template, digest
+from . import packages
+from .worker import files
+from .worker.files import SOURCE_FOLDER
+from .worker.snapshot import Reading
 
-_COMMENT_OR_LITERAL = re.compile(
-    rb"""/(?:/[^\n]*|\*.*?\*/)|("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])')""", re.DOTALL
-)
-_INCLUDE = re.compile(rb'(?:#[ \t]*include[ \t]*|__has_include\s*\(\s*)(["<])([^">\n\0]+)[">]')
+# What the compiler can find at a place, besides a file's checksum.
+NOTHING, FOLDER, SAME_AS, UNREADABLE = "", "a folder", "=", "unreadable"
 
+_SETTLED_NS = 2 * 10**9  # an edit within the file system's clock tick would keep its times
+_MAX_REMEMBERED = 50_000
 
-def _clean(content: bytes) -> bytes:
-    """Drop what editors add and the compiler ignores, so that it does not change a key."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", "replace").encode()
-    return content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-
-
-def _read(path: str) -> bytes | None:
-    content = _read_raw(path)
-    return content and _clean(content)
-
-
-def _read_raw(path: str) -> bytes | None:
-    try:
-        file = os.open(path, os.O_RDONLY)  # a file object would double the cost of a read
-        try:
-            chunks = []
-            while chunk := os.read(file, 1 << 16):
-                chunks.append(chunk)
-            return b"".join(chunks)
-        finally:
-            os.close(file)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return None
-    except OSError as error:
-        if not os.path.lexists(path):  # in a folder that this user cannot enter
-            return None
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _needs_cleaning(content: bytes) -> bool:
-    return _clean(content) != content.replace(b"\r\n", b"\n")
-
-
-def _hash(content: bytes | None) -> str:
-    return "" if content is None else hashlib.sha256(content).hexdigest()
-
-
-@lru_cache(maxsize=1024)
-def _includes(content: bytes) -> list[tuple[bytes, bytes]]:
-    code = _COMMENT_OR_LITERAL.sub(lambda m: m[1] or b" ", content.replace(b"\\\n", b""))
-    return _INCLUDE.findall(code)
+_remembered: dict[str, tuple[tuple[int, ...], Reading]] = {}  # by path, with the file's status
 
 
 class Sources:
-    """A snapshot of a kernel's source and of the headers that it names.
-
-    Conditionals are not evaluated, so the snapshot may hold more than a compile reads. It holds
-    less only where a macro names a header: see `computed_includes`.
-    """
+    """Each place is looked at once, so make a new one to see later edits."""
 
     def __init__(self, template: Template) -> None:
-        """Take the snapshot. Raises FileNotFoundError if the source file is not there."""
-        self._probed: dict[str, bytes | None] = {}  # every path tried; None where no file was
-        self.files: dict[str, str] = {}
-        """Digests by path from `home`."""
+        """Read the source. Raises FileNotFoundError if it is not there."""
+        self.template = template
+        self.filename = template.filename
+        self.folders = {f"<include_dirs[{i}]>": it for i, it in enumerate(template.include_dirs)}
+        """The project's search path: each folder's name in labels, and its path."""
+        self._readings: dict[str, Reading] = {}
         if template.path is None:
-            self.filename = f"{template.name}.cu"
-            self.roots = tuple(filter(os.path.isdir, template.include_dirs))
-            content: bytes | None = _clean((template.text or "").encode())
+            self.text: bytes | None = files.clean(os.fsencode(template.text or ""))
+            self._readings[self.filename] = (files.checksum(self.text), "text")
         else:
-            folder, self.filename = os.path.split(template.path)
-            self.roots = (folder, *template.include_dirs)
-            content = self._probed[template.path] = _read(template.path)
-        if content is None:
+            self.text = None
+            self.folders = {SOURCE_FOLDER: os.path.dirname(template.path), **self.folders}
+        source = self._reading(self.filename)
+        if source is None:
             raise FileNotFoundError(template.path)
-        self.content = content
-        self.home = self.roots[0] if self.roots else None
-        """The folder that the compiler runs in, so that no absolute path reaches a cubin."""
+        self.checksum = source[0]
+        self.digest = digest(self.filename, source[0], [*self.folders], template.include_packages)
+        """Covers the source, and the shape of the search path."""
 
-        self.files[self.filename] = _hash(content)
-        includes = self._follow(content, self.home)
-        self.digest = digest(self.files[self.filename], includes)
+    def path(self, label: str) -> str | None:
+        folder = files.split_label(label)[0]
+        if folder in packages.FOLDER_NAMES:
+            found = packages.find_folder(folder)
+            return files.locate(label, {folder: found} if found else {})
+        return files.locate(label, self.folders)
 
-    def _follow(self, content: bytes, folder: str | None) -> list[tuple[str, str]]:
-        """Return each header's spelling and digest, in the order of inclusion."""
-        found = []
-        for bracket, spelling in _includes(content) if b"include" in content else ():
-            nearby = (folder,) if folder and bracket == b'"' else ()
-            found += self._include(os.fsdecode(spelling), (*nearby, *self.roots))
-        return found
+    def read(self, label: str) -> tuple[bytes, str] | None:
+        """Return a file's content and identity."""
+        if self.text is not None and label == self.filename:
+            return self.text, "text"
+        path = self.path(label)
+        try:
+            return files.read_file(path) if path else None
+        except OSError as error:
+            raise _unreadable(path, error) from None
 
-    def _include(self, spelling: str, folders: tuple[str, ...]) -> list[tuple[str, str]]:
-        for folder in folders or (("/",) if os.path.isabs(spelling) else ()):
-            path = os.path.join(folder, spelling)
-            if ".." in path or "./" in path:  # give each file one name, or cycles never end
-                path = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-            known = path in self._probed
-            content = self._probed[path] = self._probed[path] if known else _read(path)
-            if content is not None:
-                self.files[self._label(path)] = checksum = _hash(content)
-                nested = [] if known else self._follow(content, os.path.dirname(path))
-                return [(spelling, checksum), *nested]
-        return []  # the toolchain's, or missing
+    def changes(self, cubin: Cubin) -> dict[str, str]:
+        """Return what is there now, for each place at which the cubin's compile found otherwise.
 
-    def _label(self, path: str) -> str:
-        return os.path.relpath(path, self.home or "/")
-
-    def _path(self, label: str) -> str:
-        return os.path.normpath(os.path.join(self.home or "/", label))
-
-    def unchanged(self) -> bool:
-        """Whether every file reads as it did, and no new one shadows a header."""
-        return all(_read(path) == content for path, content in self._probed.items())
-
-    def computed_includes(self, read_by_compiler: Iterable[str]) -> dict[str, str]:
-        """Return digests of the headers that a compile read and the snapshot lacks.
-
-        A cubin keeps these, and is current only while `still_has` them. Paths that would shadow
-        such a header, or that it probes in vain, get an empty digest.
+        An unreadable file raises UsageError, unless another change has ruled the cubin out.
         """
-        late = self.extended(read_by_compiler)
-        new = late._probed.keys() - self._probed.keys()
-        return {self._label(path): _hash(late._probed[path]) for path in sorted(new)}
+        changes, error = {}, None
+        first_names: dict[Reading, str] = {}
+        for label, then in chain(cubin.files.items(), (cubin.search or {}).items()):
+            try:
+                now = self._folder(label) if label[-1] == "/" else self._file(label, first_names)
+            except UsageError as unreadable:
+                now, error = UNREADABLE, error or unreadable
+            if now != then:
+                changes[label] = now
+        if error and set(changes.values()) == {UNREADABLE}:
+            raise error
+        return changes
 
-    def extended(self, read_by_compiler: Iterable[str]) -> "Sources":
-        """Return a snapshot that holds these headers too."""
-        late = copy.deepcopy(self)
-        for path in map(self._path, read_by_compiler):
-            if path not in late._probed and os.path.isfile(path):
-                late._include(path, ("/",))
-                for root in self.roots:
-                    if path.startswith(root + os.sep):
-                        late._include(os.path.relpath(path, root), self.roots)
-        return late
+    def summarise(self, readings: Mapping[str, Reading]) -> tuple[dict[str, str], dict[str, str]]:
+        """Turn what a compile read into a cubin's `files` and `search`."""
+        found: dict[str, str] = {}
+        search: dict[str, str] = {}
+        first_names: dict[Reading, str] = {}
+        for label, reading in readings.items():
+            if reading is None:
+                search[self._missing_folder(label) or label] = NOTHING
+            elif (first := first_names.setdefault(reading, label)) == label:
+                found[label] = reading[0]
+            else:
+                search[label] = SAME_AS + first
+        return found, search
 
-    def contents(self) -> dict[str, bytes]:
-        """Return the files that were found, by absolute path."""
-        return {path: content for path, content in self._probed.items() if content is not None}
+    def _file(self, label: str, first_names: dict[Reading, str]) -> str:
+        reading = self._reading(label)
+        if reading is None:
+            return NOTHING
+        first = first_names.setdefault(reading, label)
+        return reading[0] if first == label else SAME_AS + first
 
-    def folders(self) -> set[str]:
-        return {*self.roots, *map(os.path.dirname, self.contents())}
+    def _reading(self, label: str) -> Reading:
+        if label not in self._readings:
+            path = self.path(label)
+            try:
+                self._readings[label] = _checksum_file(path) if path else None
+            except OSError as error:
+                raise _unreadable(path, error) from None
+        return self._readings[label]
 
-    def cleaned_headers(self) -> dict[str, bytes]:
-        """Return, by path, the headers from which more than a CRLF's CR had to be cleaned."""
-        source = self._path(self.filename)
-        return {
-            path: content
-            for path, content in self._probed.items()
-            if content is not None and path != source and _needs_cleaning(_read_raw(path) or b"")
-        }
+    def _folder(self, label: str) -> str:
+        if label not in self._readings:
+            path = self.path(label)
+            try:
+                is_there = path is not None and stat.S_ISDIR(os.stat(path).st_mode)
+            except OSError as error:
+                if error.errno not in (*files.NOT_THERE, errno.EACCES):
+                    raise _unreadable(path, error) from None
+                is_there = False
+            self._readings[label] = (FOLDER, label) if is_there else None
+        return FOLDER if self._readings[label] else NOTHING
 
-    def still_has(self, files: Mapping[str, str]) -> bool:
-        """Whether the files, by path from `home`, have these digests now."""
-        return not files or all(self.digest_of(label) == wanted for label, wanted in files.items())
+    def _missing_folder(self, label: str) -> str | None:
+        """Return the outermost folder on the way to a label that is not there.
 
-    def digest_of(self, label: str) -> str:
-        """Return a file's digest as it is now, or an empty one if it is not there."""
-        return _hash(_read(self._path(label)))
+        One look at it then stands for the hundreds of a library's headers that were tried in it.
+        """
+        start = label.find("/") + 1 if label[0] in "</" else 0
+        while end := label.find("/", start) + 1:
+            if self._folder(label[:end]) == NOTHING:
+                return label[:end]
+            start = end
+        return None
+
+
+def _checksum_file(path: str) -> Reading:
+    """Hash a file once for as long as it stays the same.
+
+    It is opened even so, since only that makes a network file system ask its server.
+    """
+    if not (opened := files.open_file(path)):
+        return None
+    file, status = opened
+    try:
+        mark = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        known = _remembered.get(path)
+        if known and known[0] == mark:
+            return known[1]
+        settled = time.time_ns() - max(status.st_ctime_ns, status.st_mtime_ns) > _SETTLED_NS
+        reading = files.checksum(files.read_open(file)), files.identity(status)
+    finally:
+        os.close(file)
+    if settled:
+        if len(_remembered) >= _MAX_REMEMBERED:
+            _remembered.clear()
+        _remembered[path] = mark, reading
+    return reading
+
+
+def _unreadable(path: str | None, error: OSError) -> UsageError:
+    return UsageError(f"cannot read {path}: {error.strerror}")

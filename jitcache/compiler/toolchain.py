@@ -6,7 +6,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from ..errors import ToolchainError, UsageError
@@ -41,6 +41,27 @@ class Toolchain:
     include_dirs: tuple[str, ...]
     description: str
     """Names the exact build of the library and of each set of headers; part of every disk key."""
+    header_wheels: tuple[str, ...] = ()  # their dist-info folders, where other wheels share theirs
+
+    @cached_property
+    def own_entries(self) -> dict[str, list[str] | None]:
+        """For each include folder, the entries that `description` vouches for; None for all.
+
+        CUDA 13's wheels install into one folder, so that cuRAND's headers lie among the runtime's.
+        """
+        listed = [
+            f"{os.path.dirname(wheel)}/{line.partition(',')[0]}"
+            for wheel in self.header_wheels
+            for line in Path(wheel, "RECORD").read_text().splitlines()
+        ]
+        inside = {
+            folder: [it[len(folder) + 1 :] for it in listed if it.startswith(f"{folder}/")]
+            for folder in self.include_dirs
+        }
+        return {
+            folder: sorted({path.partition("/")[0] for path in paths}) or None
+            for folder, paths in inside.items()
+        }
 
 
 @cache
@@ -89,19 +110,22 @@ def _from_wheels(major: int) -> Toolchain | None:
         return None
     version = (major, int(build.split(".")[1]))
 
-    folders, parts = [], []
+    folders, parts, records = [], [], []
     for wheel, folder in _HEADER_WHEELS[major].items():
         if wheel in wheels:
             header_build, root = wheels[wheel]
             folders.append(root / folder)
             parts.append(f"{wheel.split('_')[2]} {header_build}")
+            records.append(root.parent / f"{wheel}-{header_build}.dist-info")
     if len(parts) < len(_HEADER_WHEELS[major]):
         toolkit = next((root for root, release in _toolkits() if release == version), None)
         if toolkit:
             folders += _toolkit_headers(toolkit)
             parts.append(_toolkit_build(toolkit))
     description = f"NVRTC {build} ({', '.join(parts) or 'no headers'})"
-    return Toolchain(str(library), version, tuple(dict.fromkeys(map(str, folders))), description)
+    headers = tuple(dict.fromkeys(map(str, folders)))
+    shared = tuple(str(it) for it in records if major >= 13 and (it / "RECORD").exists())
+    return Toolchain(str(library), version, headers, description, shared)
 
 
 def _from_toolkit(major: int) -> Toolchain | None:

@@ -11,3 +11,4 @@ class Found(NamedTuple):
     cubin: Cubin
     key: str = ""
     seconds: float = 0.0
+    is_latest: bool = False  # known to be what `lookup` finds in the disk cache

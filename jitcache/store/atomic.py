@@ -3,12 +3,15 @@
 import fcntl
 import glob
 import os
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 
 def replace_file(path: Path, pieces: Iterable[bytes]) -> None:
+    """A link to the file stays a link, and the file keeps its mode."""
+    path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_drafts(path)
     draft = path.parent / f".{path.name}.{os.urandom(4).hex()}.tmp"
@@ -16,6 +19,8 @@ def replace_file(path: Path, pieces: Iterable[bytes]) -> None:
         with draft.open("xb") as file:
             with suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX)  # shows that its writer is alive
+            with suppress(OSError):
+                shutil.copymode(path, draft)
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())

@@ -4,14 +4,17 @@ docs/bundle-format.md gives the layout.
 """
 
 import os
+import stat
 import struct
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 from ..cubin import NAME_BYTES, Cubin, name_key, peek_name
 from ..errors import BundleError, UsageError
+from ..settings import StrPath, expand_home
 from ..variant import describe
 from .atomic import replace_file
 
@@ -78,15 +81,24 @@ class Bundle:
                 yield self._entry(offset, size)
 
     def get(self, key: str) -> Cubin | None:
-        """Return the cubin with this request key or name key."""
+        """Return the cubin with this name key."""
+        return next(self.find(key), None)
+
+    def find(self, key: str) -> Iterator[Cubin]:
+        """Yield the cubins with this key. Builds that differ only in headers share a request."""
         wanted = bytes.fromhex(key[:32])
         for index in _probe_order(wanted, self._slots):
             tag, offset, size = self._slot(index)
             if not size:
                 break
             if tag == wanted:
-                return self._entry(offset, size)
-        return None
+                yield self._entry(offset, size)
+
+    @cached_property
+    def first(self) -> Cubin | None:
+        """The entry that the index names first."""
+        places = (self._slot(index)[1:] for index in range(self._slots))
+        return next((self._entry(offset, size) for offset, size in places if size), None)
 
     def _places(self) -> list[tuple[int, int]]:
         places = {self._slot(index)[1:] for index in range(self._slots)} - {(0, 0)}
@@ -124,12 +136,24 @@ class Bundle:
         return BundleError(f"bundle {self.path} is damaged: {how}; copy or build it again")
 
 
-def check_target(bundle: Path, inputs: Iterable[Path] = ()) -> None:
-    """Refuse, before any work is done, a path that a bundle must not replace."""
-    if bundle.exists() and not bundle.is_file():
-        raise UsageError(f"a bundle is one file, and {bundle} is a folder or a device")
-    if bundle.resolve() in (path.resolve() for path in inputs):
-        raise UsageError(f"the bundle would replace the input {bundle}")
+def check_target(given: StrPath, inputs: Iterable[Path] = ()) -> Path:
+    """Return the path to write. Before any work is done, refuse one that must not be replaced."""
+    bundle = Path(expand_home(given))
+    try:
+        status = bundle.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise UsageError(f"a bundle is one file, and {bundle} is a folder or a device")
+        if os.path.realpath(bundle) in map(os.path.realpath, inputs):
+            raise UsageError(f"the bundle would replace the input {bundle}")
+        with bundle.open("rb") as file:
+            start = file.read(len(MAGIC))
+    except FileNotFoundError:
+        return bundle
+    except OSError as error:
+        raise UsageError(f"cannot write a bundle to {bundle}: {error.strerror}") from None
+    if start and start != MAGIC:  # an empty file is how mktemp reserves a name
+        raise UsageError(f"{bundle} is no bundle, and is left as it is: remove it, or name another")
+    return bundle
 
 
 def write_bundle(path: str | os.PathLike[str], cubins: Iterable[Cubin]) -> int:
@@ -160,11 +184,24 @@ def write_bundle(path: str | os.PathLike[str], cubins: Iterable[Cubin]) -> int:
 def _distinct(cubins: Iterable[Cubin]) -> dict[str, Cubin]:
     """Of two builds of one variant, keep the older compiler's, which more drivers can load."""
     by_name: dict[str, Cubin] = {}
-    for cubin in sorted(cubins, key=lambda cubin: (cubin.compiler_version, cubin.key)):
+    for cubin in sorted(cubins, key=lambda it: (it.search is None, it.compiler_version, it.key)):
         twin = by_name.setdefault(name_key(cubin.name, cubin.params, cubin.arch), cubin)
-        if (twin.request, twin.computed_includes) != (cubin.request, cubin.computed_includes):
+        if twin is not cubin and not _same_kernel(twin, cubin):
             raise BundleError(
                 f"two different kernels are both {describe(cubin.name, cubin.params, cubin.arch)}"
                 ": build them from the same sources and options, or give one another name"
             )
     return by_name
+
+
+def _same_kernel(one: Cubin, other: Cubin) -> bool:
+    alike_keys = (one.search is None) == (other.search is None)
+    if one.recipe != other.recipe or (alike_keys and one.request != other.request):
+        return False
+    if one.search is None and alike_keys:
+        return one.computed_includes == other.computed_includes
+    if one.toolchain == other.toolchain and alike_keys:
+        return one.files == other.files
+    # Another compiler may take other branches, and a legacy entry lists the headers of all.
+    fewer, more = sorted(({*it.files.values()} for it in (one, other)), key=len)
+    return fewer <= more

@@ -17,6 +17,7 @@ from .usage import UsageLog
 _log = logging.getLogger("jitcache")
 
 _NAME = "name:"  # starts the rows that lead from a name key to the latest build's key
+_ROWS_A_QUERY = 100
 _AFTER_EVICTION = 0.9  # of the cap, so that a full cache does not evict on every store
 
 
@@ -52,21 +53,16 @@ class DiskStore:
         self._damaged_keys: set[str] = set()
 
     def get(self, key: str, name: str | None = None) -> Found | None:
-        """Return the build with this key. A hit becomes the latest under the name key `name`."""
+        """Return the build with this key, and whether it is the latest of the name key `name`."""
         row = _NAME + (name or "")
         try:
             records = self._read(key, row)
-            found = unpack(key, records.get(key), "disk")
-            if found and name and not self._read_only and records.get(row) != _link(row, key):
-                self._write(key, {row: _link(row, key)})
-            return found
         except (Damaged, OSError) as error:
             self._recover(error)
-        except ValueError as error:
-            if key not in self._damaged_keys:
-                self._damaged_keys.add(key)
-                _log.warning("ignoring a damaged entry of the cache in %s: %s", self.folder, error)
-        return None
+            return None
+        found = self._unpack(key, records.get(key))
+        is_latest = records.get(row) == _link(row, key)
+        return found and Found(found.cubin, key, found.seconds, is_latest)
 
     def get_by_name(self, name: str) -> Found | None:
         """Return the build that was last stored or hit under this name key."""
@@ -74,6 +70,18 @@ class DiskStore:
         with self._tolerating_failure(), suppress(ValueError):  # a hit by source mends the row
             key = unseal(row, self._read(row).get(row, b"")).decode()
         return self.get(key) if key else None
+
+    def make_latest(self, key: str, name: str) -> None:
+        row = _NAME + name
+        if not self._read_only:
+            with self._tolerating_failure():
+                if self._read(row).get(row) != _link(row, key):
+                    self._write(key, {row: _link(row, key)})
+
+    def touch(self, keys: Iterable[str]) -> None:
+        """Count these entries as used now, for eviction."""
+        for key in () if self._read_only else keys:
+            self._usage.add("used", key=key)
 
     def put(self, key: str, cubin: Cubin, seconds: float) -> None:
         row = _NAME + name_key(cubin.name, cubin.params, cubin.arch)
@@ -96,9 +104,11 @@ class DiskStore:
     def scan(self, wanted: Callable[[str], bool]) -> Iterator[Cubin]:
         """Yield the sound entries whose name is wanted."""
         with self._tolerating_failure():
-            for entry in self.entries():
-                if entry.name and wanted(entry.name) and (found := self.get(entry.key)):
-                    yield found.cubin
+            keys = [entry.key for entry in self.entries() if entry.name and wanted(entry.name)]
+            for start in range(0, len(keys), _ROWS_A_QUERY):
+                for key, record in self._read(*keys[start : start + _ROWS_A_QUERY]).items():
+                    if found := self._unpack(key, record):
+                        yield found.cubin
 
     # What follows is for upkeep, and raises Damaged or OSError.
 
@@ -154,6 +164,15 @@ class DiskStore:
     def discard(self) -> None:
         self._database.discard()
 
+    def _unpack(self, key: str, record: bytes | None) -> Found | None:
+        try:
+            return unpack(key, record, "disk")
+        except ValueError as error:
+            if key not in self._damaged_keys:
+                self._damaged_keys.add(key)
+                _log.warning("ignoring a damaged entry of the cache in %s: %s", self.folder, error)
+            return None
+
     def _read(self, *keys: str) -> dict[str, bytes]:
         """Return the rows that exist, from one query: its locks are most of its cost."""
         if self._resting_until and time.monotonic() < self._resting_until:
@@ -167,6 +186,8 @@ class DiskStore:
                 return
             with self._tolerating_failure():
                 with self._database.transaction() as cache:
+                    if tag in rows:
+                        cache.evict(tag)  # the names that led to what lay under this key before
                     for key, value in rows.items():
                         cache.set(key, value, tag=None if key == tag else tag)
                 self._confirm(rows)

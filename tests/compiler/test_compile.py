@@ -48,7 +48,7 @@ PROGRAMS = {
         "k",
     ),
     "standard headers": (
-        "".join(f"#include <{name}>\n" for name in STD_HEADERS)
+        "".join(f"#include <{name}>\n" for name in STD_HEADERS if "jitcache" not in name)
         + """__global__ void k(int* p) {
           static_assert(std::is_same_v<std::uint8_t, uint8_t> && sizeof(std::size_t) == 8);
           assert(*p < INT32_MAX);

@@ -274,7 +274,9 @@ def test_workers_that_never_answer(project, new_registry, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("how", ["macro", "probe", "absolute", "link", "shadow"])
-def test_what_cannot_travel_is_compiled_here(how, project, write, assert_same_bundle, caplog):
+def test_a_parcel_that_lacks_a_file_gives_no_wrong_cubin(
+    how, project, write, assert_same_bundle, caplog
+):
     extra = write("project/src/extra.h", "#define EXTRA 1")
     write("elsewhere/deep/inner.h", '#include "../outer.h"')
     write("elsewhere/outer.h", "#define EXTRA 1")
@@ -286,18 +288,18 @@ def test_what_cannot_travel_is_compiled_here(how, project, write, assert_same_bu
         "link": '#include "link/inner.h"',
         "shadow": "#include <cuda_fp16.h>",
     }.get(how, "")
-    write("project/src/k.cu", f"{start}\n{SOURCE}")
+    default = "#ifndef EXTRA\n#define EXTRA 2\n#endif"
+    write("project/src/k.cu", f"{start}\n{default}\n{SOURCE.replace('VALUE', 'VALUE * EXTRA')}")
     if how == "shadow":
         write("project/inc/vector_functions.h", "")
     assert_same_bundle(executor := Watched())
-    assert executor.delivered == 0 and not caplog.text
+    assert len(executor.futures) == 4 and not caplog.text
 
 
-def test_line_info_names_the_callers_files(project, new_registry):
+def test_line_info_travels(project, assert_same_bundle):
     project.write_text(PROJECT + 'options = "-lineinfo"')
-    with Watched() as executor:
-        cubins = jitcache.prebuild(project, executor=executor, registry=new_registry())
-    assert not executor.futures and bytes(project.parent) in cubins[0].data
+    assert_same_bundle(executor := Watched())
+    assert executor.delivered == 4
 
 
 def test_a_failure_names_the_callers_file_and_keeps_the_rest(

@@ -7,7 +7,7 @@ import pytest
 
 from jitcache import BundleError, Cubin, Kernel
 from jitcache.compiler.elf import parameter_layout
-from jitcache.compiler.nvrtc import request_key
+from jitcache.compiler.keys import request_key
 from jitcache.compiler.sources import Sources
 from jitcache.cubin import NAME_BYTES, name_key, peek_name
 from jitcache.store import bundle as format
@@ -37,15 +37,14 @@ def test_keys_are_equal_exactly_when_requests_are(seed, write):
     for number in range(300):
         meaning = (
             rng.choice(["", "// a\n"]),
-            rng.choice(["1\n", "2\n"]),
+            rng.choice(["h.cu", "k.cu"]),
             rng.choice([(), ("-G", "-w"), ("-G -w",)]),
             rng.choice(["sm_90", "sm_90a"]),
             *rng.choices(SPELLINGS[seed % 4 :][:3], k=2),
         )
-        source, header, options, arch, a, b = meaning
+        source, name, options, arch, a, b = meaning
         newline, mark = rng.choice(["\n", "\r\n"]), rng.choice(["", "\ufeff"])
-        write(f"{number}/h.h", mark + header.replace("\n", newline))
-        path = write(f"{number}/k.cu", f'{mark}{source}#include "h.h"\n'.replace("\n", newline))
+        path = write(f"{number}/{name}", f'{mark}{source}#include "h.h"\n'.replace("\n", newline))
         defines = dict(rng.sample([("X", "{A}{B}"), ("Y", "2")], 2))
         params = dict(rng.sample([("A", rng.choice(a)), ("B", rng.choice(b))], 2))
         template = Kernel(path, "k", defines=defines, options=options)._template

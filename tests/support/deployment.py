@@ -70,7 +70,9 @@ def _status(pid):
 
 def workers_of(parent):
     statuses = {int(pid): _status(pid) for pid in os.listdir("/proc") if pid.isdigit()}
-    return [pid for pid, (_, up, line) in statuses.items() if up == parent and b"worker.py" in line]
+    return [
+        pid for pid, (_, up, line) in statuses.items() if up == parent and b"worker.main" in line
+    ]
 
 
 def is_gone(pid):

@@ -1,8 +1,4 @@
-"""The process that runs NVRTC once: a JSON job on stdin, a JSON result on stdout.
-
-NVRTC can hang, crash or exit, so it never runs in the caller's process. This file is run by path
-and imports the standard library alone, which keeps its start to a few milliseconds.
-"""
+"""One compile: a JSON job on stdin, a JSON result on stdout."""
 
 import ctypes
 import json
@@ -12,6 +8,9 @@ import signal
 import sys
 from collections.abc import Iterable
 from typing import Any
+
+from .seal import seal
+from .snapshot import Snapshot
 
 _PR_SET_PDEATHSIG = 1
 
@@ -37,8 +36,19 @@ def _supported_archs(nvrtc: ctypes.CDLL) -> list[int]:
     return list(archs)
 
 
-def _compile(job: dict[str, Any]) -> dict[str, Any]:
-    nvrtc = _load(job["library"])
+def _run(job: dict[str, Any]) -> dict[str, Any]:
+    snapshot, result = Snapshot(job["tree"]), {}
+    source = snapshot.get(job["filename"])
+    if source and b"\0" in source.content:  # NVRTC would take it for the end
+        result = {"log": f"{job['filename']}: error: it holds a NUL byte; save it as UTF-8"}
+    elif source:
+        nvrtc = _load(job["library"])
+        seal(nvrtc, snapshot)
+        result = _compile(nvrtc, source.content + b"\n", job)
+    return {"log": "", **result, "readings": snapshot.readings, "unreadable": snapshot.unreadable}
+
+
+def _compile(nvrtc: ctypes.CDLL, source: bytes, job: dict[str, Any]) -> dict[str, Any]:
     program = ctypes.c_void_p()
 
     def output(kind: str) -> bytes:
@@ -53,10 +63,8 @@ def _compile(job: dict[str, Any]) -> dict[str, Any]:
         nvrtc.nvrtcGetLoweredName(program, expression, ctypes.byref(name))
         return (name.value or b"").decode()
 
-    source, filename = _strings([job["source"], job["filename"]])
-    headers = job["headers"]
-    contents, names = _strings(headers.values()), _strings(headers)
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, filename, len(headers), contents, names)
+    filename = os.fsencode(job["filename"])
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, filename, 0, None, None)
     expressions = list(_strings(job["expressions"]))
     for expression in expressions:
         nvrtc.nvrtcAddNameExpression(program, expression)
@@ -73,7 +81,14 @@ def _limit(kind: int, most: int) -> None:
     resource.setrlimit(kind, (min([most, *limits]),) * 2)
 
 
+def _die(failure: Any) -> None:
+    """ctypes passes over an exception in a callback, and NVRTC would go on with a wrong answer."""
+    print(f"{failure.exc_type.__name__}: {failure.exc_value}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
 def main() -> None:
+    sys.unraisablehook = _die
     parent, memory = map(int, sys.argv[1:])
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # never outlive the caller
     if os.getppid() != parent:
@@ -86,9 +101,5 @@ def main() -> None:
     reply = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever NVRTC prints stays out of the reply
     with reply:
-        json.dump(_compile(job), reply)
+        reply.write(json.dumps(_run(job)))
     os._exit(0)  # NVRTC's destructors are slow
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,2 @@
+#include "../near.h"
+#define FAR 10

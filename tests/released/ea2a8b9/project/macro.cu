@@ -1,0 +1,3 @@
+#define H "value.h"
+#include H
+__global__ void k(int* p) { *p = V; }
