@@ -149,10 +149,11 @@ def listing(root: Path) -> Row:
 
 
 def time_gemm_hits(cache: str) -> str:
-    """Return the milliseconds of a process's first `specialize`, and of a second variant's."""
+    """Return the milliseconds of a process's first `specialize`, of a second's, and of a repeat."""
     entry, registry = "cutlass::device_kernel<Gemm<{T}>>", Registry(cache, bundles=(), nvrtc=12)
     kernel = Kernel(GEMM, entry, include_packages="cutlass", registry=registry)
-    calls = (partial(kernel.specialize, arch=ARCH, T=it) for it in ("half_t", "bfloat16_t"))
+    calls = [partial(kernel.specialize, arch=ARCH, T=it) for it in ("half_t", "bfloat16_t")]
+    calls.append(partial(kernel.compile, arch=ARCH, T="half_t"))
     return " ".join(str(1e3 * seconds(call)) for call in calls)
 
 
@@ -161,9 +162,10 @@ def large_tree(root: Path) -> Iterator[Row]:
         yield "A CUTLASS GEMM", "not measured: it needs the wheel nvidia-cutlass"
         return
     _, *runs = (in_new_process(time_gemm_hits, str(root / "gemm")).split() for _ in range(6))
-    first, further = (median(map(float, column)) for column in zip(*runs, strict=True))
+    first, further, again = (median(map(float, column)) for column in zip(*runs, strict=True))
     yield "A CUTLASS GEMM from disk: a process's first `specialize`", f"{first:.1f} ms"
-    yield "The same, a further variant", f"{further:.1f} ms"
+    yield "The same, a further variant, whose cubin has 1.7 MB", f"{further:.1f} ms"
+    yield "The same, a variant in memory: checking its 300 headers", f"{again:.1f} ms"
 
 
 def idle_prebuild(root: Path) -> Row:

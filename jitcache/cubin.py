@@ -23,7 +23,7 @@ def peek_name(head: bytes) -> str | None:
     """Return the kernel's name from the start of a serialised cubin, with no check of the rest."""
     match = _NAME_FIELD.match(head, _PREFIX.size)
     try:
-        return str(json.loads(match[1])) if match else None
+        return str(_decode(match[1].decode())[0]) if match else None
     except ValueError:
         return None
 
@@ -90,16 +90,18 @@ class Cubin(NamedTuple):
         return hashlib.sha256(body).digest() + body
 
     @classmethod
-    def from_bytes(cls, record: bytes, origin: Origin) -> "Cubin":
+    def from_bytes(cls, record: bytes | memoryview, origin: Origin) -> "Cubin":
         """Read what `to_bytes` wrote, and raise ValueError for anything else."""
         try:
             checksum, length = _PREFIX.unpack_from(record)
             if hashlib.sha256(memoryview(record)[32:]).digest() != checksum:
                 raise ValueError("an entry fails its checksum")
             end = _PREFIX.size + length
-            fields = _decode(record[_PREFIX.size : end].decode())[0]
+            fields = _decode(str(record[_PREFIX.size : end], "utf-8"))[0]
             fields["signature"] = [*map(Argument._make, fields["signature"])]
-            return cls._make((*_in_order(fields), record[end:], origin, fields.get("search")))
+            return cls._make(
+                (*_in_order(fields), bytes(record[end:]), origin, fields.get("search"))
+            )
         except (struct.error, TypeError, KeyError) as error:
             raise ValueError(f"an entry is malformed ({error})") from None
 

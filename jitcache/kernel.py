@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack
 
@@ -81,9 +81,9 @@ class Kernel:
             text=text,
             defines={_macro_name(key): _macro_value(key, value) for key, value in defines.items()},
             constants=dict(constants),
-            include_dirs=tuple(map(_absolute, _as_list(include_dirs))),
-            options=tuple(map(checked_option, _as_list(options))),
-            include_packages=tuple(map(checked_package, _as_list(include_packages))),
+            include_dirs=_each(_absolute, include_dirs),
+            options=_each(checked_option, options),
+            include_packages=_each(checked_package, include_packages),
         )
         self._registry = registry
         self._functions: dict[tuple[object, ...], Function] = {}
@@ -123,8 +123,12 @@ class Kernel:
         return self._functions.setdefault(call, function)
 
 
-def _as_list(values: Any) -> list[Any]:
-    return [values] if isinstance(values, str) or hasattr(values, "__fspath__") else list(values)
+def _each(check: Callable[[Any], str], values: Any) -> tuple[str, ...]:
+    """Check the values, of which one may stand for a list of one."""
+    if values == ():
+        return ()
+    is_one = isinstance(values, str) or hasattr(values, "__fspath__")
+    return tuple(map(check, [values] if is_one else values))
 
 
 def _checked_name(name: str | None, entry: str) -> str:

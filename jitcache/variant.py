@@ -158,5 +158,5 @@ class Variant:
     @property
     def recipe(self) -> str:
         """The digest of all that decides the cubin, apart from the sources and the compiler."""
-        tables = [sorted(table.items()) for table in (self.params, self.defines, self.constants)]
+        tables = map(sorted, (self.params.items(), self.defines.items(), self.constants.items()))
         return digest(self.entry, *tables, self.template.options, self.arch)

@@ -10,7 +10,7 @@ from support import ROOT
 PACKAGE = ROOT / "jitcache"
 
 LAYERS = [
-    {"errors", "dtypes", "arch", "variant", "cubin", "settings", "locks", "version"},
+    {"errors", "dtypes", "arch", "variant", "cubin", "settings", "locks", "mounts", "version"},
     {"compiler", "store", "runtime"},
     {"cache"},
     {"kernel"},

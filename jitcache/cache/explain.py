@@ -151,7 +151,7 @@ def _files(sources: Sources, cubin: Cubin) -> Iterator[str]:
     if filename != sources.filename:
         yield _difference("the source's name", sources.filename, filename)
         changes.pop(filename, None)
-    elif then == sources.checksum and digest(cubin.recipe, sources.digest) != cubin.request:
+    elif then == sources.checksum and digest(cubin.recipe, *sources.outline) != cubin.request:
         template = sources.template
         yield (
             f"the search path differs: here it has {len(template.include_dirs)} include_dirs "

@@ -63,16 +63,21 @@ class Tiers:
 
         The disk is opened only if no bundle has a usable target.
         """
-        name = best.template.name
-        for variant in map(best.for_arch, archs if self.bundles else archs[:1]):
-            for found in self._in_memory_or_bundles(variant, sources):
+        name, requests = best.template.name, {}
+        for arch in archs if self.bundles else archs[:1]:
+            variant = best.for_arch(arch)
+            request = requests[arch] = request_key(variant, sources)
+            if found := self._in_memory_or_bundles(request, variant, sources):
                 return _named(found, name)
-        for variant in map(best.for_arch, archs if self.installed_toolchain else ()):
-            get = partial(self.disk.get, name=name_key(name, best.params, variant.arch))
-            passed, on_disk = _walk(get, self.build_key(variant, sources), sources)
-            if on_disk:
-                self.disk.touch(passed[:-1])  # they lead to it, so they must not be evicted first
-                return _named(on_disk, name)
+        if not (toolchain := self.installed_toolchain):
+            return None
+        for arch in archs:
+            request = requests.get(arch) or request_key(best.for_arch(arch), sources)
+            get = partial(self.disk.get, name=name_key(name, best.params, arch))
+            (*passed, _), found = _walk(get, build_key(request, toolchain), sources)
+            if found:
+                self.disk.touch(passed)  # they lead to it, so they must not be evicted first
+                return _named(found, name)
         return None
 
     def from_remote(self, best: Variant, archs: Sequence[str], sources: Sources) -> Found | None:
@@ -102,7 +107,7 @@ class Tiers:
         """Keep a build that is being served in memory, and make it the latest of its name."""
         cubin = found.cubin
         if cubin.origin != "memory" and cubin.search is not None:
-            in_memory = Found(cubin._replace(origin="memory"), found.key)
+            in_memory = Found(Cubin(*cubin[:-2], "memory", cubin.search), found.key)
             self._memory.setdefault(cubin.request, []).insert(0, in_memory)
         if found.key and not found.is_latest:
             self.disk.make_latest(found.key, name_key(cubin.name, cubin.params, cubin.arch))
@@ -146,16 +151,23 @@ class Tiers:
         description = toolchain.description if toolchain else "not installed"
         return Explainer(stores, description, self.legacy_scan)
 
-    def _in_memory_or_bundles(self, variant: Variant, sources: Sources) -> Iterator[Found]:
-        request = request_key(variant, sources)
-        yield from (it for it in self._memory.get(request, ()) if not sources.changes(it.cubin))
-        yield from (Found(it) for it in self._from_bundles(request) if not sources.changes(it))
+    def _in_memory_or_bundles(
+        self, request: str, variant: Variant, sources: Sources
+    ) -> Found | None:
+        for found in self._memory.get(request, ()):
+            if not sources.changes(found.cubin):
+                return found
         for bundle in self.bundles:
+            for cubin in bundle.find(request):
+                if not sources.changes(cubin):
+                    return Found(cubin)
             # A legacy key takes a scan, so it is made only for a bundle that shows a legacy entry.
             name = name_key(variant.template.name, variant.params, variant.arch)
             if any(it and it.search is None for it in (bundle.first, bundle.get(name))):
-                cubins = bundle.find(self.legacy_scan(sources).request_key(variant))
-                yield from (Found(it) for it in cubins if self.is_current(it, variant, sources))
+                for cubin in bundle.find(self.legacy_scan(sources).request_key(variant)):
+                    if self.is_current(cubin, variant, sources):
+                        return Found(cubin)
+        return None
 
     def _from_bundles(self, key: str) -> Iterator[Cubin]:
         return (cubin for bundle in self.bundles for cubin in bundle.find(key))

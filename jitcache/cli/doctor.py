@@ -17,10 +17,10 @@ from ..compiler.sources import Sources
 from ..errors import DriverError, Error
 from ..kernel import Kernel
 from ..locks import lock_byte
+from ..mounts import file_system
 from ..runtime.frameworks import current_archs
 from ..runtime.versions import driver_version
 from ..store.bundle import Bundle
-from ..store.location import file_system
 from ..store.remote import Remote
 from .options import Bundles
 from .output import JsonFlag, finish

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -73,10 +74,10 @@ class Filter:
 
 def select(bundles: list[Path] | None, wanted: Filter) -> list[Cubin]:
     """Return what passes the filter: in the named bundles, or else in all that is configured."""
-    tiers = open_tiers(bundles)
-    cubins = [cubin for bundle in tiers.bundles for cubin in bundle.scan(wanted.has_name)]
+    tiers, has_name = open_tiers(bundles), cache(wanted.has_name)
+    cubins = [cubin for bundle in tiers.bundles for cubin in bundle.scan(has_name)]
     if not bundles:
-        cubins += tiers.disk.scan(wanted.has_name)
+        cubins += tiers.disk.scan(has_name)
     return sorted(filter(wanted, cubins), key=_listing_order)
 
 

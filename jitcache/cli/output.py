@@ -1,5 +1,6 @@
 """How commands print and exit."""
 
+import gc
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,8 @@ from ..errors import Error, UsageError, printable
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 FAILED, WRONG_USE = 1, 2
+
+_OBJECTS_BETWEEN_COLLECTIONS = 10**6  # at Python's 700, a third of a long listing goes to them
 
 
 def say(text: str, *, stderr: bool = False) -> None:
@@ -66,6 +69,8 @@ def with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(**arguments: Any) -> None:
+        thresholds = gc.get_threshold()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         try:
             command(**arguments)
         except Error as error:
@@ -76,5 +81,7 @@ def with_exit_codes(command: Callable[..., None]) -> Callable[..., None]:
         except (OSError, MemoryError) as error:
             print_error(str(error) or "there is not enough memory")
             raise typer.Exit(FAILED) from None
+        finally:
+            gc.set_threshold(*thresholds)
 
     return run

@@ -23,8 +23,8 @@ _SINCE_12_9 = (
     "--frandom-seed=0",
 )
 
-# Macros that configure the headers which precede a source: NVRTC's own, and those of the dtypes.
-_READ_BY_CUDA = ("_", "CUDA_", "CCCL_", "LIBCUDACXX_", "NV_", "NDEBUG")
+# Macros that configure the headers which precede a source: NVRTC's own, the dtypes' and the extras.
+_CONFIGURING = ("_", "CUDA_", "CCCL_", "LIBCUDACXX_", "NV_", "CUTLASS_", "NDEBUG")
 
 
 class Project(NamedTuple):
@@ -83,7 +83,7 @@ def write_job(
         STAND_INS,
         *extras.folders,
     ]
-    early = {name: it for name, it in variant.defines.items() if name.startswith(_READ_BY_CUDA)}
+    early = {name: it for name, it in variant.defines.items() if name.startswith(_CONFIGURING)}
     options = [
         f"--gpu-architecture={variant.arch}",
         f"--pre-include=/{PRELUDE}",
@@ -105,19 +105,18 @@ def write_job(
 
 
 def _prelude(variant: Variant, extras: Extras) -> str:
-    """Return what precedes the source: the probe, the defines, and the headers that it is given.
+    """Return what precedes the source: the probe, the headers that it is given, and the defines.
 
-    CUDA's own headers come before a define such as `T` or `N`, which would break them.
+    A define such as `T` or `N` comes last, since it would break those headers.
     """
     dtypes = map(find_dtype, variant.params.values())
-    headers = [*sorted({it.header for it in dtypes if it and it.header}), *extras.headers]
-    late = (it for it in variant.defines.items() if not it[0].startswith(_READ_BY_CUDA))
+    headers = sorted({dtype.header for dtype in dtypes if dtype and dtype.header})
+    late = (it for it in variant.defines.items() if not it[0].startswith(_CONFIGURING))
     return "\n".join(
         [
             probe.PROBE_SOURCE,
-            *(f"#include <{header}>" for header in headers if header.startswith("cuda_")),
+            *(f"#include <{header}>" for header in (*headers, *extras.headers)),
             *(f"#define {name} {value}" for name, value in late),
-            *(f"#include <{header}>" for header in headers if not header.startswith("cuda_")),
             "",
         ]
     )

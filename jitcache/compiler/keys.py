@@ -16,7 +16,7 @@ _OWN_HEADERS = digest(_REVISION, PROBE_SOURCE, sorted((STD_HEADERS | REPLACEMENT
 
 def request_key(variant: Variant, sources: Sources) -> str:
     """The digest of all that is known before a compile, whichever compiler builds it."""
-    return digest(variant.recipe, sources.digest)
+    return digest(variant.recipe, *sources.outline)
 
 
 def build_key(request: str, toolchain: Toolchain) -> str:

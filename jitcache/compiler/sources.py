@@ -6,10 +6,12 @@ import stat
 import time
 from collections.abc import Mapping
 from itertools import chain
+from operator import attrgetter
 
 from ..cubin import Cubin
 from ..errors import UsageError
-from ..variant import Template, digest
+from ..mounts import is_on_network
+from ..variant import Template
 from . import packages
 from .worker import files
 from .worker.files import SOURCE_FOLDER
@@ -22,6 +24,7 @@ _SETTLED_NS = 2 * 10**9  # an edit within the file system's clock tick would kee
 _MAX_REMEMBERED = 50_000
 
 _remembered: dict[str, tuple[tuple[int, ...], Reading]] = {}  # by path, with the file's status
+_is_local: dict[int, bool] = {}  # by device
 
 
 class Sources:
@@ -40,19 +43,24 @@ class Sources:
         else:
             self.text = None
             self.folders = {SOURCE_FOLDER: os.path.dirname(template.path), **self.folders}
+        self._paths: dict[str, str | None] = {**self.folders}  # with the packages, once asked for
         source = self._reading(self.filename)
         if source is None:
             raise FileNotFoundError(template.path)
         self.checksum = source[0]
-        self.digest = digest(self.filename, source[0], [*self.folders], template.include_packages)
-        """Covers the source, and the shape of the search path."""
+        self.outline = (self.filename, self.checksum, *self.folders, *template.include_packages)
+        """The source, and the shape of the search path: all that is known without a compile."""
 
     def path(self, label: str) -> str | None:
-        folder = files.split_label(label)[0]
-        if folder in packages.FOLDER_NAMES:
-            found = packages.find_folder(folder)
-            return files.locate(label, {folder: found} if found else {})
-        return files.locate(label, self.folders)
+        if label[0] != "<":
+            return files.locate(label, self.folders)
+        name, _, rest = label.partition("/")
+        if name not in self._paths:
+            self._paths[name] = (
+                packages.find_folder(name) if name in packages.FOLDER_NAMES else None
+            )
+        folder = self._paths[name]
+        return folder and f"{folder}/{rest}"
 
     def read(self, label: str) -> tuple[bytes, str] | None:
         """Return a file's content and identity."""
@@ -69,6 +77,8 @@ class Sources:
 
         An unreadable file raises UsageError, unless another change has ruled the cubin out.
         """
+        if not cubin.search and cubin.files == {self.filename: self.checksum}:
+            return {}
         changes, error = {}, None
         first_names: dict[Reading, str] = {}
         for label, then in chain(cubin.files.items(), (cubin.search or {}).items()):
@@ -138,18 +148,20 @@ class Sources:
 
 
 def _checksum_file(path: str) -> Reading:
-    """Hash a file once for as long as it stays the same.
-
-    It is opened even so, since only that makes a network file system ask its server.
-    """
+    """Hash a file once for as long as its status stays the same."""
+    mark, reading = _remembered.get(path, (None, None))
+    if mark and _status_is_fresh(mark[0], path):
+        try:
+            if _mark(os.stat(path)) == mark:
+                return reading
+        except OSError:  # opening it says what this means
+            pass
     if not (opened := files.open_file(path)):
         return None
     file, status = opened
     try:
-        mark = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        known = _remembered.get(path)
-        if known and known[0] == mark:
-            return known[1]
+        if _mark(status) == mark:
+            return reading
         settled = time.time_ns() - max(status.st_ctime_ns, status.st_mtime_ns) > _SETTLED_NS
         reading = files.checksum(files.read_open(file)), files.identity(status)
     finally:
@@ -157,8 +169,18 @@ def _checksum_file(path: str) -> Reading:
     if settled:
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()
-        _remembered[path] = mark, reading
+        _remembered[path] = _mark(status), reading
     return reading
+
+
+_mark = attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
+
+
+def _status_is_fresh(device: int, path: str) -> bool:
+    """A network file system asks its server when a file is opened, but not for every `stat`."""
+    if device not in _is_local:
+        _is_local[device] = not is_on_network(path)
+    return _is_local[device]
 
 
 def _unreadable(path: str | None, error: OSError) -> UsageError:

@@ -68,7 +68,7 @@ class DiskStore:
         """Return the build that was last stored or hit under this name key."""
         row, key = _NAME + name, ""
         with self._tolerating_failure(), suppress(ValueError):  # a hit by source mends the row
-            key = unseal(row, self._read(row).get(row, b"")).decode()
+            key = str(unseal(row, self._read(row).get(row, b"")), "utf-8")
         return self.get(key) if key else None
 
     def make_latest(self, key: str, name: str) -> None:

@@ -14,12 +14,16 @@ CUBIN_OFFSET = _CRC_BYTES + _SECONDS.size
 
 def seal(key: str, payload: bytes) -> bytes:
     """Put a CRC in front that covers the key too: a damaged index may lead to another row."""
-    return zlib.crc32(payload, zlib.crc32(key.encode())).to_bytes(_CRC_BYTES, "little") + payload
+    return _crc(key, payload) + payload
 
 
-def unseal(key: str, record: bytes) -> bytes:
-    payload = record[_CRC_BYTES:]
-    if seal(key, payload) != record:
+def _crc(key: str, payload: bytes | memoryview) -> bytes:
+    return zlib.crc32(payload, zlib.crc32(key.encode())).to_bytes(_CRC_BYTES, "little")
+
+
+def unseal(key: str, record: bytes) -> memoryview:
+    payload = memoryview(record)[_CRC_BYTES:]  # a cubin can have megabytes, and is not copied
+    if _crc(key, payload) != record[:_CRC_BYTES]:
         raise ValueError("an entry fails its checksum")
     return payload
 

@@ -86,7 +86,7 @@ class Project:
         path.write_text("\n".join([self.rng.choice(["#pragma once", ""]), *lines, ""]))
 
     def edit_in_place_and_keep_the_times(self):
-        for path in self.rng.sample(sorted(self.root.glob("*/h?.h")), 1):
+        for path in self.rng.choices(sorted(self.root.glob("**/h?.h")) or [self.any_header()], k=4):
             with suppress(FileNotFoundError):
                 status, digit = path.stat(), self.rng.randint(1, 9)
                 path.write_text(re.sub(r"31 \+ \d", f"31 + {digit}", path.read_text()))

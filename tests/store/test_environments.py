@@ -131,7 +131,9 @@ def test_files_follow_the_umask(umask, python, cli, write, scale_cu, tmp_path):
 )
 def test_each_host_has_its_own_database_on_a_network(kind, shared, monkeypatch):
     mounts = f"a / xfs rw 0 0\nb /my\\040home {kind} rw 0 0\nc /my\\040home/cache-2 tmpfs rw 0 0\n"
-    monkeypatch.setattr(location, "_read", lambda path: mounts if "mounts" in path else "")
+    monkeypatch.setattr(
+        "jitcache.mounts.read_system_file", lambda path: mounts if "mounts" in path else ""
+    )
     directory = Path("/my home/cache")
     folder = location.host_folder(directory, None)
     assert folder.parent == directory / "hosts" if shared else folder == directory
