@@ -12,14 +12,15 @@ from rich.filesize import decimal
 from .. import settings
 from ..cache.registry import Registry
 from ..compiler import nvrtc
+from ..compiler.job import Project
 from ..compiler.sources import Sources
 from ..errors import DriverError, Error
 from ..kernel import Kernel
 from ..locks import lock_byte
+from ..mounts import file_system
 from ..runtime.frameworks import current_archs
 from ..runtime.versions import driver_version
 from ..store.bundle import Bundle
-from ..store.location import file_system
 from ..store.remote import Remote
 from .options import Bundles
 from .output import JsonFlag, finish
@@ -86,7 +87,9 @@ def _compiler(registry: Registry) -> Iterator[Finding]:
     def attempt(text: str) -> None:
         template = Kernel.from_source(f"{text}__global__ void k() {{}}", "k")._template
         variant, toolchain = template.variant("sm_80", {}), registry._tiers.toolchain
-        nvrtc.compile_variant(variant, Sources(template), toolchain, registry._limits)
+        nvrtc.compile_variant(
+            variant, Project.on_disk(Sources(template)), toolchain, registry._limits
+        )
 
     bad: Status = "note" if registry.frozen else "problem"  # a frozen process never compiles
     check = "compiler"
