@@ -48,8 +48,18 @@ INLINE int lane_id() { return threadIdx.x % warp_size; }
 
 // Tells the compiler that all lanes have this value, so that it and what it steers can stay in
 // the warp's uniform registers. The whole warp must call these two.
-INLINE int uniform(int value) { return __shfl_sync(whole_warp, value, 0); }
+template <class T>
+INLINE T uniform(T value) { return __shfl_sync(whole_warp, value, 0); }
 INLINE int warp_id() { return uniform(threadIdx.x / warp_size); }
+
+// Hides where a value comes from. The compiler then neither takes its sum apart nor hoists what
+// follows from it out of a loop, where it would take registers all the time.
+template <class T>
+INLINE T opaque(T value) {
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
+  else asm volatile("" : "+r"(value));
+  return value;
+}
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 

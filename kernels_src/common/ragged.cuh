@@ -16,12 +16,14 @@ struct Lengths {
     int extent;  // with its unused tokens
   };
 
+  // It has no branch, so that its loads are in flight together.
   INLINE Span of(int request) const {
-    if (!cu_seqlens)
-      return {request, 0, lens ? clamp(lens[request], 0, max_tokens) : max_tokens, max_tokens};
-    const int start = clamp(cu_seqlens[request], 0, max_tokens);
-    const int extent = clamp(cu_seqlens[request + 1], start, max_tokens) - start;
-    return {0, start, lens ? clamp(lens[request], 0, extent) : extent, extent};
+    const int first = cu_seqlens ? cu_seqlens[request] : 0;
+    const int stop = cu_seqlens ? cu_seqlens[request + 1] : max_tokens;
+    const int used = lens ? lens[request] : max_tokens;
+    const int start = min(max(first, 0), max_tokens);
+    const int extent = min(max(stop, start), max_tokens) - start;
+    return {cu_seqlens ? 0 : request, start, min(max(used, 0), extent), extent};
   }
 };
 

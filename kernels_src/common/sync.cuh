@@ -27,6 +27,13 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // One predicated instruction. After a branch here, ptxas may no longer see that the warp is whole.
+  INLINE void arrive_if(bool condition) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::
+                     "r"(address()), "r"(u32(condition))
+                 : "memory");
+  }
+
   // Arrives at this barrier's twin in a block of the cluster.
   INLINE void arrive_in(int block) {
     asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
@@ -102,6 +109,9 @@ struct Pipeline {
     }
   };
 
+  // Where a cursor stands after `count` advances.
+  static INLINE Cursor after(u32 count) { return {int(count % Stages), count / Stages % 2}; }
+
   // One thread calls this, and then the block synchronises.
   INLINE void init(int producers, int releases) {
     for (int stage = 0; stage < Stages; ++stage) {
@@ -123,7 +133,7 @@ struct Pipeline {
   // racecheck takes that for a hazard, so there `each_lane` arrives.
   INLINE void release(Cursor at, bool each_lane = false) {
     __syncwarp();
-    if (each_lane || lane_id() == 0) empty[at.stage].arrive();
+    empty[at.stage].arrive_if(each_lane || lane_id() == 0);
   }
 
   // For buffers that every block of a cluster helps to fill.

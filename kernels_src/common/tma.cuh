@@ -102,6 +102,12 @@ struct alignas(1024) SwizzledTile {
     return box_address(row, byte / slab_bytes) + in_slab(row, byte);
   }
 
+  // The same byte some rows later. The first row must be a multiple of a slab's 16-byte pieces, and
+  // the rows fewer than those.
+  static INLINE u32 rows_on(u32 address, u32 rows) {
+    return (address ^ in_slab(rows, 0)) + rows * slab_bytes;
+  }
+
   template <class Piece = uint4>
   INLINE Piece& at(u32 row, u32 byte) {
     return reinterpret_cast<Piece&>(bytes[byte / slab_bytes][row][in_slab(row, byte)]);

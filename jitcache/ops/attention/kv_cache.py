@@ -73,7 +73,7 @@ class KvCache(NamedTuple):
         )
         return heads // self.kv_heads
 
-    def fill(self, call: Call, tile_tokens: int) -> Filled:
+    def fill(self, call: Call, tile_tokens: int, l2_promotion: int = 128) -> Filled:
         """Return the kernels' `KvCache`. `tile_tokens` is 0 for a kernel that does not use TMA."""
         k, v, table, starts = self
         box_tokens, table_stride, v_table_offset, page_shift = tile_tokens, 0, 0, 0
@@ -83,11 +83,16 @@ class KvCache(NamedTuple):
             table_stride = table.strides[0]
             if table.rank == 4:
                 table_stride, v_table_offset = table.stride_across_first_two(), table.strides[2]
+        if 0 < box_tokens < MIN_TMA_PAGE:
+            for half in (k, v):
+                half.require(
+                    half.span_bytes < 2**36 - 16, "span under 64 GiB, as its pages are small"
+                )
         by_tma = tile_tokens and box_tokens >= MIN_TMA_PAGE
         return call.fill(
             KV_CACHE,
-            k_map=call.tensor_map(k, box_tokens) if by_tma else None,
-            v_map=call.tensor_map(v, box_tokens) if by_tma else None,
+            k_map=call.tensor_map(k, box_tokens, None, l2_promotion) if by_tma else None,
+            v_map=call.tensor_map(v, box_tokens, None, l2_promotion) if by_tma else None,
             table=table,
             table_stride=table_stride,
             v_table_offset=v_table_offset,

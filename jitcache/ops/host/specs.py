@@ -84,12 +84,14 @@ class Spec:
         """Whether neither lies between the first and the last byte of the other."""
         if self.is_new or other.is_new:
             return True
-        is_below = self._end() <= other.address
-        return bool(where(is_below, True, other._end() <= self.address))
+        is_below = self.address + self.span_bytes <= other.address
+        return bool(where(is_below, True, other.address + other.span_bytes <= self.address))
 
-    def _end(self) -> int:
+    @property
+    def span_bytes(self) -> int:
+        """From its first byte to past its last."""
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        return self.address + (last + 1) * self.itemsize
+        return (last + 1) * self.itemsize
 
     def require(self, holds: object, rule: str) -> None:
         if not holds:

@@ -19,71 +19,119 @@ class Consumer {
       : params(params), shared(shared), group(group), logits(params) {}
 
   INLINE void run() {
-    if (!start_work_tile()) return;
     if (group == C::consumers - 1) pass_turn();
+    for (int groups; (groups = warpgroups_of_next_tile()) > 0;) {
+      if (group < groups) attend_while_there_are_rows(); else sit_out();
+      __syncwarp();  // or ptxas takes the loop for divergent, and uses no uniform registers in it
+    }
+  }
+
+ private:
+  // 0 when all is done.
+  INLINE int warpgroups_of_next_tile() {
+    shared.work_ring.wait(work_at);
+    return shared.work_tiles[work_at.stage].warpgroups;
+  }
+
+  // Takes its turns and frees the buffers, with no work for the tensor cores.
+  INLINE void sit_out() {
+    const WorkTile& work = shared.work_tiles[work_at.stage];
+    shared.q_ring.wait(q_at);
+    shared.q_ring.release(q_at.next());
+#pragma unroll 1
+    for (int steps = work.last_key - work.first_key; steps >= 0; steps -= C::tile_kv) {
+      wait_for_turn();
+      pass_turn();
+      shared.k_rings.ready.wait(k_at);
+      shared.k_rings.ready.release(k_at.next());
+      shared.v_rings.ready.wait(v_at);
+      shared.v_rings.ready.release(v_at.next());
+    }
+    shared.work_ring.release(work_at.next());
+  }
+
+  INLINE void attend_while_there_are_rows() {
+    start_work_tile();
     wait_for_turn();
     start_scores();
     pass_turn();
     finish_scores<0>();
-    pack_weights();
+    rows.raise_maxima(x, scale, scales);
+    rows.weigh(x, scale, weights);
     clear_acc();  // left undefined, they make NVRTC before 12.9 serialise the wgmmas
+    pending_rescale = {};
 
     for (;;) {
       bool add = false;
 #pragma unroll 1
-      for (; key >= first_key; add = true) {
-        rescale(step(add));
-        pack_weights();
-      }
-      RowSoftmax<C> finished = rows;
+      for (; key >= first_key; add = true) step(add);
+      const RowSoftmax<C> finished = rows;
       const auto finished_at = work_at.next();
-      const bool more = start_work_tile();
+      const bool more = group < warpgroups_of_next_tile();
       if (more) {
-        step(add);
+        start_work_tile();
+        first_step(add);
       } else {
         start_values(add);
         finish_values();
       }
       finished.store(params, shared.work_tiles[finished_at.stage], acc);
+      shared.work_ring.release(finished_at);
       if (!more) return;
       if constexpr (C::fp8_weights) {
         clear_acc();
         pending_rescale = {};
       }
-      shared.work_ring.release(finished_at);
-      pack_weights();
     }
   }
 
- private:
-  INLINE bool start_work_tile() {
-    shared.work_ring.wait(work_at);
+  INLINE void start_work_tile() {
     const WorkTile& work = shared.work_tiles[work_at.stage];
-    if (uniform(work.request) < 0) return false;
     key = uniform(work.last_key);
     first_key = uniform(work.first_key);
     logits.start(work);
-    rows = {};
+    // Unused rows are made zeros, which cost the tensor cores little power. That limits their clock.
+    const bool used[] = {own_row() < work.rows, own_row() + 8 < work.rows};
+    rows = RowSoftmax<C>(used);
 
     shared.q_ring.wait(q_at);
     if constexpr (C::q_in_registers) {
       const int row = threadIdx.x / warp_size * 16 + lane_id() % 16;
 #pragma unroll
-      for (int s = 0; s < C::score_steps; ++s)
-        q[s] = load_fragment(shared.q[0].address(row, 32 * s + lane_id() / 16 * 16));
+      for (int s = 0; s < C::score_steps; ++s) {
+        const u32 address = shared.q[0].address(row, 32 * s + lane_id() / 16 * 16);
+        q[s] = load_fragment(row < work.rows ? address : shared_address(&shared.zeros));
+      }
       shared.q_ring.release(q_at.next());
     }
-    return true;
   }
 
-  INLINE Rescale step(bool add) {
+  INLINE void step(bool add) {
+    multiply(add);
+    if constexpr (!C::exact_maxima) {
+      finish_values();
+      if (rows.try_to_weigh(x, scale, weights)) return;
+    }
+    const Rescale by = rows.raise_maxima(x, scale, scales);
+    if constexpr (C::exact_maxima) finish_values();
+    rescale(by);
+    rows.weigh(x, scale, weights);
+  }
+
+  // Its P V is the last of the work tile before, whose accumulators are then stored as they are.
+  INLINE void first_step(bool add) {
+    multiply(add);
+    rows.raise_maxima(x, scale, scales);
+    finish_values();
+    rows.weigh(x, scale, weights);
+  }
+
+  INLINE void multiply(bool add) {
     wait_for_turn();
     start_scores();
     start_values(add);
     pass_turn();
-    const Rescale rescale = finish_scores<1>();
-    finish_values();
-    return rescale;
+    finish_scores<1>();
   }
 
   INLINE void wait_for_turn() const { named_sync(2 + group, 2 * warpgroup_threads); }
@@ -110,30 +158,16 @@ class Consumer {
   }
 
   template <int Pending>
-  INLINE Rescale finish_scores() {
+  INLINE void finish_scores() {
     wgmma_wait<Pending>(scores());
-    const TileScales scales = C::block_scales ? shared.k_rings.scales[k_at.stage] : TileScales{};
+    if constexpr (C::block_scales) scales = shared.k_rings.scales[k_at.stage];
     shared.k_rings.ready.release(k_at.next());
     if (!C::q_in_registers && key == first_key) shared.q_ring.release(q_at.next());
     if constexpr (C::integer_scores)
 #pragma unroll
       for (int i = 0; i < count; ++i) x[i] = integers[i];
-    const Rescale rescale = rows.exponentiate(x, logits.apply(x, key, scales.k), scales);
-    fence_registers(x);
+    scale = logits.apply(x, key, scales.k);
     key -= C::tile_kv;
-    return rescale;
-  }
-
-  INLINE void pack_weights() {
-    using Operand = typename C::V::Operand;
-#pragma unroll
-    for (int s = 0; s < C::value_steps; ++s) {
-      const float* w = &x[s * count / C::value_steps];
-      const auto two = [&](int i) -> u32 { return pack<Operand>(w[i], w[i + 1]); };
-      const auto four = [&](int i) { return two(i) | two(i + 4) << 16; };
-      if constexpr (C::fp8_weights) weights[s] = {four(0), four(2), four(8), four(10)};
-      else weights[s] = {two(0), two(2), two(4), two(6)};
-    }
   }
 
   // The tensor cores keep only some 14 bits of an e4m3 sum, and would drop most of a long
@@ -185,9 +219,11 @@ class Consumer {
 
   LogitTransform<C> logits;
   RowSoftmax<C> rows;
-  Fragment16x16 q[C::score_steps], weights[C::value_steps];
+  Fragment16x16 q[C::score_steps];
   int integers[count];
-  float x[count];  // scores, then logits, and then the softmax's weights
+  float x[count], scale;  // the scores; later their product is the logits
+  TileScales scales = {};
+  Weights<C> weights;
   Accumulators<C> acc, tile_acc;
   Rescale pending_rescale = {};  // applied to `acc` when `tile_acc` is next added
 };

@@ -19,13 +19,12 @@ struct Request {
   Lengths::Span q, kv;
   int q_tiles;
 
-  // Past the batch's end it is empty.
-  INLINE Request(const Params& params, int index) : q(), kv() {
-    if (index < params.requests) {
-      q = params.q.of(index);
-      kv = params.kv.of(index);
-    }
-    q_tiles = params.tile_queries.quotient(q.extent + params.tile_queries.value - 1);
+  // Past the batch's end it has no tile.
+  INLINE Request(const Params& params, int index)
+      : q(params.q.of(min(index, params.requests - 1))),
+        kv(params.kv.of(min(index, params.requests - 1))) {
+    const u32 queries = index < params.requests ? q.extent : 0;
+    q_tiles = params.tile_queries.quotient(queries + params.tile_queries.value - 1);
   }
 
   // With one tile of queries, each key is read once and the request is bound by memory.
@@ -43,30 +42,25 @@ struct Request {
     return {first, ceil_div(end, C::tile_kv) - first};
   }
 
-  // The steps of its work tiles before any split, judged by the first and the last.
-  struct Steps {
-    int longest;
-    float mean;
-  };
-
-  INLINE Steps steps(const Params& params) const {
-    const int last_tile = params.tile_queries.quotient(max(q.length - 1, 0));
-    const int first = max(keys_of(params, 0).count, 1);
-    const int last = max(keys_of(params, last_tile).count, 1);
-    return {q_tiles ? max(first, last) : 0, 0.5f * (first + last)};
+  // Estimates of its work tiles' steps before any split: of the longest, and of one halfway.
+  INLINE int most_steps(const Params& params) const {
+    return q_tiles ? steps_over(params, kv.length) : 0;
   }
 
-  INLINE int parts(const Params& params, float parts_per_step) const {
-    return parts_per_step ? parts_of(steps(params).longest, parts_per_step) : 1;
+  INLINE int mean_steps(const Params& params) const {
+    return steps_over(params, params.band.right ? kv.length : kv.length - q.length / 2);
+  }
+
+  static INLINE int steps_over(const Params& params, int keys) {
+    return ceil_div(clamp(keys, 1, params.band.reach), C::tile_kv);
+  }
+
+  INLINE int parts(const Params& params, const Balance& balance) const {
+    return parts_of(most_steps(params), balance.parts_per_step);
   }
 
   static INLINE int parts_of(int steps, float parts_per_step) {
     return max(__float2int_ru(fmaf(steps, parts_per_step, -1e-3f)), 1);
-  }
-
-  // Its rows of split-KV's scratch.
-  INLINE int partials(const Params& params, int parts) const {
-    return parts > 1 ? q.extent * params.heads * parts : 0;
   }
 };
 
@@ -78,16 +72,16 @@ class Balancer {
   INLINE Balance run() {
     measure();
     Balance balance{};
-    const float share = (work[memory_bound] + work[compute_bound]) / gridDim.x;
+    const float share = __fdividef(work[memory_bound] + work[compute_bound], gridDim.x);
     if (longest >= min_steps_to_split && longest > negligible_tail * share)
       balance.parts_per_step = best_split(share);
-    if (balance.parts_per_step) count_split_tiles(balance.parts_per_step);
+    if (balance.splits()) count_split_tiles(balance);
     balance.tiles[memory_bound] = tiles[memory_bound];
     balance.tiles[compute_bound] = tiles[compute_bound];
 
     // Both queues are served at once, so that memory and the tensor cores work side by side. The
     // memory-bound one gets less than its share: its short tiles then fill the launch's tail.
-    const int wanted = __float2int_ru(memory_bound_pace * work[memory_bound] / fmaxf(share, 1e-9f));
+    const int wanted = __float2int_ru(memory_bound_pace * __fdividef(work[memory_bound], share + 1e-9f));
     balance.memory_blocks = clamp(max(min(wanted, tiles[memory_bound]),
                                       int(gridDim.x) - tiles[compute_bound]), 0, gridDim.x);
     return balance;
@@ -95,8 +89,8 @@ class Balancer {
 
  private:
   static constexpr int min_steps_to_split = 6;
-  static constexpr float negligible_tail = TAIL;  // of a block's share
-  static constexpr float memory_bound_pace = PACE;
+  static constexpr float negligible_tail = 0.25f;  // of a block's share
+  static constexpr float memory_bound_pace = 0.85f;
   // What a split costs: once, for each part of the longest row, and for each full tile of a part.
   static constexpr float merge_steps = 2.5f, steps_per_part = 0.04f, steps_per_partial_tile = 1.f;
   static constexpr float steps_per_work_tile = 0.3f;
@@ -116,25 +110,23 @@ class Balancer {
 
   INLINE void measure() {
     for_each_request([&](const Request<C>& request) {
-      const auto steps = request.steps(params);
       const int count = request.q_tiles * params.packs;
       add(tiles, request.queue(), count);
-      add(work, request.queue(), count * steps.mean);
-      longest = max(longest, steps.longest);
+      add(work, request.queue(), float(count) * request.mean_steps(params));
+      longest = max(longest, request.most_steps(params));
     });
     longest = __reduce_max_sync(whole_warp, longest);
 #pragma unroll
     for (int queue = 0; queue < 2; ++queue) {
       tiles[queue] = __reduce_add_sync(whole_warp, tiles[queue]);
-      work[queue] = sum_of_lanes<1, warp_size>(work[queue]);
+      work[queue] = uniform(sum_of_lanes<1, warp_size>(work[queue]));
     }
   }
 
-  INLINE void count_split_tiles(float parts_per_step) {
+  INLINE void count_split_tiles(const Balance& balance) {
     int counts[2] = {};
     for_each_request([&](const Request<C>& request) {
-      const int parts = request.parts(params, parts_per_step);
-      add(counts, request.queue(), request.q_tiles * params.packs * parts);
+      add(counts, request.queue(), request.q_tiles * params.packs * request.parts(params, balance));
     });
 #pragma unroll
     for (int queue = 0; queue < 2; ++queue)
@@ -144,12 +136,12 @@ class Balancer {
   // Each lane cuts the longest tile into another number of parts, and the others in proportion.
   // Returns the parts for each step with which the launch should end first; 0 for no split.
   INLINE float best_split(float share) const {
-    const int most_parts = min(1 + lane_id() * __float2int_ru(longest / share / 24), longest);
+    const int most_parts = min(1 + lane_id() * __float2int_ru(__fdividef(longest, 24 * share)), longest);
     const float parts_per_step = __fdividef(most_parts, longest);
     float count = 0, partials = 0, slowest = 0;
 
     for_each_request([&](const Request<C>& own) {
-      const int own_steps = own.steps(params).longest;
+      const int own_steps = own.most_steps(params);
       const float own_tiles = own.q_tiles * params.packs, own_rows = float(own.q.extent) * params.heads;
       const u32 present = __ballot_sync(whole_warp, own.q_tiles > 0);
 #pragma unroll 2

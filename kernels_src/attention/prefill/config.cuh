@@ -8,22 +8,9 @@
 #include "../../common/wgmma.cuh"
 #include "params.cuh"
 
-#ifndef OTHER_REGS
-#define OTHER_REGS 40
+#ifndef PLAIN_STORE
+#define PLAIN_STORE 0
 #endif
-#ifndef KWG_REGS
-#define KWG_REGS 224
-#endif
-#ifndef PACE
-#define PACE 0.85f
-#endif
-#ifndef TAIL
-#define TAIL 0.25f
-#endif
-#ifndef MAX_STAGES
-#define MAX_STAGES 4
-#endif
-
 namespace jc::prefill {
 
 // What becomes of a K or V tile between its copy and its use.
@@ -72,6 +59,8 @@ struct Config {
       sizeof(Query) == 1 && same_type<Value, e4m3> && ValueDim <= 128;
   // e4m3 weights are multiplied by 2^8, to use the type's range.
   static constexpr float weight_shift = fp8_weights ? 8 : 0;
+  // Statistics report the maxima, and e4m3 has no range to spare. Otherwise they may lag behind.
+  static constexpr bool exact_maxima = stats || fp8_weights || block_scales;
   static constexpr bool v_as_stored = sizeof(Value) == 2 || fp8_weights;
   using QTile = SwizzledTile<Query, tile_q, HeadDim>;
   using K = KvTraits<Key, Query, tile_kv, HeadDim,
@@ -87,18 +76,19 @@ struct Config {
   static constexpr int acc_registers =
       tile_kv / 2 + 4 * value_steps + (1 + fp8_weights) * V::channels / 2;
   static constexpr int other_registers =
-      OTHER_REGS + 16 * (softcap || alibi || custom_mask || block_scales) + 32 * integer_scores;
+      40 + 16 * (softcap || alibi || custom_mask || block_scales) + 32 * integer_scores;
 
   // Two warps cannot widen both K and V in a step's time. So K gets a warpgroup of its own, where
-  // the consumers can spare the registers.
-  static constexpr bool k_warpgroup = K::converted && acc_registers + other_registers <= KWG_REGS;
+  // the consumers can spare the registers. ptxas then refuses any instruction of over 128.
+  static constexpr bool k_warpgroup =
+      K::converted && acc_registers + other_registers <= 224 && ValueDim <= 192;
   static constexpr int threads = consumer_threads + (1 + k_warpgroup) * warpgroup_threads;
   static constexpr int producer_registers = consumers == 2 && !k_warpgroup ? 40 : 32;
   static constexpr int consumer_registers = consumers == 3 ? 160 : k_warpgroup ? 224 : 232;
 
   // Q stays in registers where they have room, which spares shared memory's bandwidth.
   static constexpr bool q_in_registers =
-      acc_registers + 4 * score_steps + other_registers <= consumer_registers;
+      acc_registers + 4 * score_steps + other_registers <= (consumers == 3 ? 160 : 232);
 
   // K and V get two stages. What is left goes to a second stage for Q, and then to more of them.
   static constexpr int room = block_shared_bytes - 1024 - sizeof(QTile);
@@ -109,7 +99,7 @@ struct Config {
   static constexpr int spare = room - 2 * tile_bytes - copy_stages * copy_bytes;
   static constexpr int q_stages = !q_in_registers && spare >= int(sizeof(QTile)) ? 2 : 1;
   static constexpr int stages =
-      clamp(2 + (spare - (q_stages - 1) * int(sizeof(QTile))) / tile_bytes, 2, MAX_STAGES);
+      clamp(2 + (spare - (q_stages - 1) * int(sizeof(QTile))) / tile_bytes, 2, 4);
 
   static_assert(consumers == 2 || consumers == 3, "registers are divided for 2 or 3 consumers");
   static_assert(spare >= 0, "Q and two stages of K and V must fit in shared memory");
@@ -120,24 +110,35 @@ enum Queue { memory_bound, compute_bound };
 
 // How a launch is divided among its blocks: see balance.cuh.
 struct Balance {
-  float parts_per_step;  // of split-KV; 0 where no request is split
+  float parts_per_step;  // of split-KV; 0 if no keys are split
   int tiles[2];          // in each Queue
   int memory_blocks;     // those that start on the memory-bound queue
-  int tiles_taken;       // by this block
+
+  INLINE bool splits() const { return parts_per_step > 0; }
+};
+
+// How far a block has come. It rests in shared memory, since the producers have few registers.
+struct Progress {
+  Queue queue;
+  int queues_done, tiles_taken;
+  int request, tiles_before, partials_before;  // where the search for the last tile ended
 };
 
 // The attention of a tile of one request's rows, over all of their keys or a part of them.
 struct WorkTile {
-  int request;  // -1 when all is done
+  int request;
   int head, kv_head;  // `head` is the first of its pack
   Lengths::Span q;
   int first_query, first_position;
+  int rows;        // that are in use
+  int warpgroups;  // that take part; 0 when all is done
   int kv_start;
   int valid_begin, valid_end;  // keys outside these are no input, and may be NaN
   int first_key, last_key;     // where its lowest and highest tiles of keys start
   int parts, first_partial;    // of split-KV: each of the request's rows has `parts` partials
   float logit_scale, out_scale;
-  bool reads_keys_once;        // no other work tile has them, so they need not stay in L2
+  bool has_keys_alone;         // no other work tile reads them
+  u64 key_policy;              // for L2
 
   template <class C>
   INLINE bool has_only_valid_keys(int key) const {
@@ -201,9 +202,12 @@ struct Shared {
   WorkTile work_tiles[4];
   Pipeline<4> work_ring;
   Balance balance;
+  Progress progress;
+  uint4 zeros;  // stands in for Q's unused rows
 
   // Every warp but the scheduler's reads each work tile.
   INLINE void init() {
+    zeros = {};
     q_ring.init(1, 4 * C::consumers);
     k_rings.init(converter_warps<C, false>);
     v_rings.init(converter_warps<C, true>);
@@ -214,7 +218,7 @@ struct Shared {
   INLINE void for_each_work_tile(Visit visit) {
     for (Pipeline<4>::Cursor at;; at.advance()) {
       work_ring.wait(at);
-      if (work_tiles[at.stage].request < 0) return;
+      if (!work_tiles[at.stage].warpgroups) return;
       visit(work_tiles[at.stage]);
       work_ring.release(at);
     }

@@ -41,7 +41,6 @@ class Loader {
   INLINE void copy_boxes(const KvCache& cache, const Params& params, const WorkTile& work) {
     const int row = lane_id() * cache.box_tokens;
     const int box_bytes = cache.box_tokens * Copy::slabs * Copy::slab_bytes;
-    const u64 policy = uniform(work.reads_keys_once) ? evict_first() : evict_normal();
     ScaleReader reader;
 #pragma unroll 1
     for (int key = work.last_key; key >= work.first_key; key -= C::tile_kv) {
@@ -55,52 +54,73 @@ class Loader {
       const TileScales scales = scaled ? reader.next(params, work, key) : TileScales{};
       TileScales& slot = rings.scales[ready.stage];
       const auto [into, landed] = acquire(IsV && !work.template has_only_valid_keys<C>(key));
+      // A tile that is bound by memory runs faster with only two copies in flight.
+      if (!H::converted && C::stages > 2 && work.has_keys_alone) wait_for_room(C::stages - 2);
       if (scaled && lane_id() == 0) slot = scales;
       if (lane_id() == 0) landed.arrive_expecting(bytes);
       __syncwarp();
       if (mine)
         (IsV ? cache.v_map : cache.k_map)
-            .load_rows(into, row, landed, policy, place.token, work.kv_head,
+            .load_rows(into, row, landed, work.key_policy, place.token, work.kv_head,
                        IsV ? place.v_page : place.k_page);
     }
   }
 
   // By cp.async, for pages too small for TMA. A lane looks up one key of each 32, and each copy
-  // instruction covers one slab of a few keys. Keys that are not valid become zeros.
+  // instruction covers one slab of a few keys. Keys that are not valid become zeros. The lanes
+  // trade 32-bit offsets in units of 16 bytes, so K and V may each span 64 GiB.
   INLINE void gather(const KvCache& cache, const WorkTile& work) {
     constexpr u32 lanes_per_key = Copy::slab_bytes / 16, groups = ceil_div(C::tile_kv, warp_size);
     const KvCache::Half& half = IsV ? cache.v : cache.k;
-    const u32 byte = lane_id() % lanes_per_key * 16;
+    const u32 byte = lane_id() % lanes_per_key * 16, no_row = ~0u;
+    const u8* first_byte = opaque(half.address + byte);
 #pragma unroll 1
     for (int key = work.last_key; key >= work.first_key; key -= C::tile_kv) {
-      const auto page_of = [&](int group) {
+      const u32 token = key + lane_id() & half.page_tokens - 1;
+      const u32 in_page = work.kv_head * u32(half.head_stride >> 4) + token * u32(half.token_stride >> 4);
+      int pages[groups];
+#pragma unroll
+      for (int group = 0; group < groups; ++group) {
         const int own = key + group * warp_size + lane_id();
-        if (group >= groups || own < work.valid_begin || own >= work.valid_end) return -1;
-        const auto place = cache.locate(work.request, own);
-        return IsV ? place.v_page : place.k_page;
-      };
-      int page = page_of(0);
+        const bool valid = work.valid_begin <= own && own < work.valid_end;
+        const auto place = valid ? cache.locate(work.request, own) : KvCache::Place{};
+        pages[group] = !valid ? -1 : IsV ? place.v_page : place.k_page;
+      }
       const auto [into, landed] = acquire(true);
 #pragma unroll 1
       for (int group = 0; group < groups; ++group) {
-        const int token = key + lane_id() & half.page_tokens - 1;
-        const u64 own_row = u64(half.row(page, work.kv_head, token));
-        page = page_of(group + 1);
+        const u32 page = pages[0];
+        const u32 own_offset = page < half.pages ? page * u32(half.page_stride >> 4) + in_page : no_row;
 #pragma unroll
-        for (int first = 0; first < warp_size; first += warp_size / lanes_per_key) {
-          const int lane = first + lane_id() / lanes_per_key, row = group * warp_size + lane;
-          const u8* source = reinterpret_cast<u8*>(__shfl_sync(whole_warp, own_row, lane));
-          if (C::tile_kv % warp_size && row >= C::tile_kv) continue;
+        for (int i = 1; i < groups; ++i) pages[i - 1] = pages[i];
+        const u32 first_row = group * warp_size + lane_id() / lanes_per_key * lanes_per_key;
+        const u32 first_address = into.address(first_row, byte);
 #pragma unroll
-          for (u32 at = byte; at < byte + Copy::slabs * Copy::slab_bytes; at += Copy::slab_bytes)
-            copy_async(into.address(row, at), source + at, source,
-                       clamp(H::stored_bytes - int(at), 0, 16));
+        for (int i = 0; i < lanes_per_key; ++i) {
+          const u32 offset = __shfl_sync(whole_warp, own_offset, i, lanes_per_key);
+          const u8* source = first_byte + 16ull * offset;
+          const u32 destination = Copy::rows_on(first_address, i);
+          if (C::tile_kv % warp_size && first_row >= C::tile_kv) continue;
+#pragma unroll
+          for (int slab = 0; slab < Copy::slabs; ++slab) {
+            const int start = slab * Copy::slab_bytes;
+            const bool is_whole = start + Copy::slab_bytes <= H::stored_bytes;
+            copy_async(destination + start * C::tile_kv, source + start, offset != no_row,
+                       is_whole ? 16 : clamp(H::stored_bytes - start - int(byte), 0, 16));
+          }
         }
       }
       landed.expect_copies();
       __syncwarp();
       if (lane_id() == 0) landed.arrive();
     }
+  }
+
+  // Waits until this many more buffers are free.
+  INLINE void wait_for_room(int buffers) {
+    auto at = ready;
+    for (int i = 1; i < buffers; ++i) at.advance();
+    rings.ready.acquire(at);
   }
 
   struct Destination {
@@ -129,18 +149,18 @@ class Loader {
 
 template <class C>
 INLINE void schedule_and_load_keys(const KvCache& cache, const Params& params, Shared<C>& shared) {
-  Scheduler<C> scheduler(params, shared.balance);
   Loader<C, typename C::K, false> keys(shared.k, shared.k_rings);
-  typename Pipeline<C::q_stages>::Cursor q_at;
-  Pipeline<4>::Cursor work_at;
-
-  for (;; q_at.advance()) {
+  // The cursors follow from a count in shared memory, which leaves the scheduler their registers.
+  const int& taken = shared.progress.tiles_taken;
+  for (;;) {
+    const auto work_at = shared.work_ring.after(taken);
     Barrier& described = shared.work_ring.acquire(work_at);
-    WorkTile& work = shared.work_tiles[work_at.next().stage];
-    const bool found = scheduler.next(work);
+    WorkTile& work = shared.work_tiles[work_at.stage];
+    const bool found = Scheduler<C>(params, shared.balance, shared.progress).next(work);
     if (lane_id() == 0) described.arrive();
-    if (!found) break;
+    if (!__any_sync(whole_warp, found)) break;  // the vote tells ptxas that this is uniform
 
+    const auto q_at = shared.q_ring.after(taken - 1);
     Barrier& landed = shared.q_ring.acquire(q_at);
     if (lane_id() == 0) {
       const int rows = params.tile_queries.value * params.pack.value;
@@ -150,7 +170,7 @@ INLINE void schedule_and_load_keys(const KvCache& cache, const Params& params, S
     }
     keys.load(cache, params, work);
   }
-  if (lane_id() == 0 && !shared.balance.parts_per_step) leave(*params.counters);
+  if (lane_id() == 0 && !shared.balance.splits()) leave(*params.counters);
 }
 
 template <class C>

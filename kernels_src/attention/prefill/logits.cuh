@@ -27,7 +27,7 @@ class LogitTransform {
       const int head = work.request * params.heads + work.head;
       factor *= params.q_scale.of_block(head, work.first_query + own_row());
     }
-    factor = __int_as_float(uniform(__float_as_int(factor)));
+    factor = uniform(factor);
     if constexpr (C::custom_mask)
       mask_row = u32(params.mask_rows[work.request] + work.first_query + own_row()) / 64;
   }
@@ -65,7 +65,8 @@ class LogitTransform {
     }
     if (scale < 0 || key > unmasked_until || key < unmasked_from)
       flip_and_mask(x, key, scale < 0);
-    if constexpr (C::custom_mask) mask_out(x, [&](int i) { return !(mask[i / 32] >> i % 32 & 1); });
+    if constexpr (C::custom_mask)
+      each(x, [&](float value, int i) { return mask[i / 32] >> i % 32 & 1 ? value : minus_infinity(); });
     return fmaxf(fabsf(scale), 1e-37f);  // zero times a masked logit, -inf, would be NaN
   }
 
@@ -77,31 +78,34 @@ class LogitTransform {
   // Most tiles need none of this, and pass it in one branch.
   INLINE void flip_and_mask(float (&x)[count], int key, bool negative) const {
     const int column = key + fragment_column();
-    int row = own_row();
-    asm volatile("" : "+r"(row));  // the bounds would take registers if they left the mainloop
+    const int row = opaque(own_row());
     const int positions[] = {position_of(row), position_of(row + 8)};
+    const auto before_end = [&](int r) { return below(params.band.end(positions[r], kv_len) - column); };
+    u32 seen[] = {before_end(0), before_end(1)};
+    if (key < unmasked_from)
+#pragma unroll
+      for (int r = 0; r < 2; ++r) seen[r] &= ~below(params.band.begin(positions[r]) - column);
     if (negative) each(x, [](float value, int) { return -value; });
-    if (key > unmasked_until) {
-      const int ends[] = {params.band.end(positions[0], kv_len) - column,
-                          params.band.end(positions[1], kv_len) - column};
-      mask_out(x, [&](int i) { return column_of(i) >= ends[row_half_of(i)]; });
-    }
-    if (key < unmasked_from) {
-      const int begins[] = {params.band.begin(positions[0]) - column,
-                            params.band.begin(positions[1]) - column};
-      mask_out(x, [&](int i) { return column_of(i) < begins[row_half_of(i)]; });
-    }
+
+    // In this order ptxas turns the bits into predicates seven at a time.
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+#pragma unroll
+      for (int bit = 0; bit < count / 2; ++bit)
+        if (!(seen[r] >> bit & 1)) x[bit / 2 * 4 + 2 * r + bit % 2] = minus_infinity();
+  }
+
+  // A bit for each of this lane's columns in a row, set for those less than `limit` past its first.
+  static INLINE u32 below(int limit) {
+    static_assert(count / 2 <= 32, "a row's bits must fit in a register");
+    const u32 columns = max(limit, 0);
+    return __funnelshift_lc(~0u, 0, columns / 8 * 2 + min(columns % 8, 2u));
   }
 
   template <class Map>
   static INLINE void each(float (&x)[count], Map map) {
 #pragma unroll
     for (int i = 0; i < count; ++i) x[i] = map(x[i], i);
-  }
-
-  template <class Masked>
-  static INLINE void mask_out(float (&x)[count], Masked masked) {
-    each(x, [&](float value, int i) { return masked(i) ? minus_infinity() : value; });
   }
 
   const Params& params;

@@ -8,29 +8,30 @@
 namespace jc::prefill {
 
 template <class C>
-INLINE void wait_for_all_tiles(const Params& params, const Balance& balance) {
+INLINE void wait_for_all_tiles(const Params& params, const Shared<C>& shared) {
   using Consumers = WarpGroupBarrier<5, C::consumer_threads>;
   Consumers::sync();
   if (threadIdx.x == 0)
-    add_and_wait(&params.counters->finished, balance.tiles_taken,
-                 balance.tiles[memory_bound] + balance.tiles[compute_bound]);
+    add_and_wait(&params.counters->finished, shared.progress.tiles_taken,
+                 shared.balance.tiles[memory_bound] + shared.balance.tiles[compute_bound]);
   Consumers::sync();
 }
 
 template <class C>
-INLINE void merge_parts(const Params& params, const Balance& balance) {
+INLINE void merge_parts(const Params& params, const Shared<C>& shared) {
   using RowSlice = Slice<C::value_dim, 1>;
   const u32 threads = gridDim.x * C::consumer_threads;
+  const u32 lane = opaque(threadIdx.x) % warp_size;  // or it holds a register through the mainloop
   // Neighbouring warps are in different blocks, so that few rows still use many SMs.
-  u32 slice_index = (threadIdx.x / warp_size * gridDim.x + blockIdx.x) * warp_size + lane_id();
+  u32 slice_index = (threadIdx.x / warp_size * gridDim.x + blockIdx.x) * warp_size + lane;
   const auto* partials = static_cast<const PartialRow<C>*>(params.partials);
   bool has_waited = false;
 
 #pragma unroll 1
   for (int first = 0; first < params.requests; first += warp_size) {
-    const Request<C> own(params, first + lane_id());
-    const int own_parts = own.parts(params, balance.parts_per_step);
-    if (!has_waited) wait_for_all_tiles<C>(params, balance);
+    const Request<C> own(params, first + lane);
+    const int own_parts = own.parts(params, shared.balance);
+    if (!has_waited) wait_for_all_tiles(params, shared);
     has_waited = true;
 
     for (u32 split = __ballot_sync(whole_warp, own_parts > 1); split; split &= split - 1) {

@@ -11,6 +11,7 @@ namespace jc::prefill {
 struct BandMask {
   int left, right;  // the keys that a query sees on each side of its own
   Divisor chunk;    // more than any length where there are no chunks
+  int reach;        // about the most keys that a tile of queries sees
 
   INLINE int begin(int position) const { return max(position - left, chunk_start(position)); }
 

@@ -15,7 +15,7 @@ attention(const __grid_constant__ KvCache cache, const __grid_constant__ Params 
   static_assert(sizeof(Shared<C>) <= block_shared_bytes, "the tiles do not fit in shared memory");
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
-  const int warp = warp_id();
+  const int warp = warp_id(), role = warp - 4 * C::consumers;
 
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == warp_size) {
@@ -23,21 +23,22 @@ attention(const __grid_constant__ KvCache cache, const __grid_constant__ Params 
     cache.k_map.prefetch();
     cache.v_map.prefetch();
   }
-  __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
+  if (role == 0) {  // while it still has the registers
+    const Balance balance = Balancer<C>(params).run();
+    if (lane_id() == 0) {
+      shared.balance = balance;
+      shared.progress = {blockIdx.x < balance.memory_blocks ? memory_bound : compute_bound};
+    }
+  }
+  __syncthreads();
 
-  if (warp < 4 * C::consumers) {
+  if (role < 0) {
     grow_registers<C::consumer_registers>();
     Consumer<C>(params, shared, warp / 4).run();
-    if (shared.balance.parts_per_step) merge_parts<C>(params, shared.balance);
+    if (shared.balance.splits()) merge_parts(params, shared);
   } else {
-    const int role = warp - 4 * C::consumers;
-    if (role == 0) {  // while it still has the registers
-      const Balance balance = Balancer<C>(params).run();
-      if (lane_id() == 0) shared.balance = balance;
-      __syncwarp();
-    }
     shrink_registers<C::producer_registers>();
     if (role == 0) schedule_and_load_keys(cache, params, shared);
     else if (role == 1) load_values(cache, params, shared);

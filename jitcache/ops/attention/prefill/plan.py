@@ -15,6 +15,7 @@ from .operands import Operands, find_operands
 from .table import PARAMS
 
 _UNLIMITED = MAX_TOKENS - 1024  # a position plus this still fits in an int
+_MAX_TILE_QUERIES = 128
 _MIN_ROWS_USED = 0.9
 _PARTIAL_TILES_PER_BLOCK = 2
 _COUNTERS = 4
@@ -94,7 +95,10 @@ def launch_attention(
         stats_as_lse=call.lse,
         **fields,
     )
-    call.launch(kernel, cache.fill(call, build.params["tile_kv"]), params, grid=call.sm_count)
+    # TMA copies a row in slabs of 128 bytes. DRAM is faster when L2 fetches two of them at once.
+    in_pairs = all(int(it.shape[3]) * it.itemsize % 256 == 0 for it in (cache.k, cache.v))
+    kv = cache.fill(call, build.params["tile_kv"], l2_promotion=256 if in_pairs else 128)
+    call.launch(kernel, kv, params, grid=call.sm_count)
 
 
 def _heads_to_pack(group_size: int, tile_rows: int) -> int:
@@ -111,7 +115,9 @@ def _band_mask(call: Call, causal_by_default: bool) -> dict[str, Any]:
     sides = call.window if two_sided else ((call.window or 0) - 1, -1)
     left, right = (_UNLIMITED if side < 0 else min(side, _UNLIMITED) for side in sides)
     chunk = divisor_fields(call.chunk or MAX_TOKENS)
-    return {"left": left, "right": 0 if causal else right, "chunk": chunk}
+    right = 0 if causal else right
+    reach = min(left + right + _MAX_TILE_QUERIES, chunk["value"])
+    return {"left": left, "right": right, "chunk": chunk, "reach": reach}
 
 
 def _alibi(call: Call, heads: int) -> dict[str, Any]:

@@ -125,7 +125,7 @@ PARAMS = Layout(
     **dict.fromkeys(("requests", "heads"), "int32"),
     **dict.fromkeys(("group_size", "pack", "tile_queries"), DIVISOR),
     **dict.fromkeys(("packs", "max_partials"), "int32"),
-    band=Layout(left="int32", right="int32", chunk=DIVISOR),
+    band=Layout(left="int32", right="int32", chunk=DIVISOR, reach="int32"),
     softcap="float32",
     **dict.fromkeys(("head_offset", "total_heads", "mask_height", "mask_width"), "int32"),
     stats_as_lse="int32",
