@@ -8,9 +8,6 @@
 #include "../../common/wgmma.cuh"
 #include "params.cuh"
 
-#ifndef PLAIN_STORE
-#define PLAIN_STORE 0
-#endif
 namespace jc::prefill {
 
 // What becomes of a K or V tile between its copy and its use.
@@ -83,6 +80,8 @@ struct Config {
   static constexpr bool k_warpgroup =
       K::converted && acc_registers + other_registers <= 224 && ValueDim <= 192;
   static constexpr int threads = consumer_threads + (1 + k_warpgroup) * warpgroup_threads;
+  // Where nothing is converted a warp is left for the scheduler. Otherwise K's loader runs it.
+  static constexpr bool scheduler_warp = !V::converted;
   static constexpr int producer_registers = consumers == 2 && !k_warpgroup ? 40 : 32;
   static constexpr int consumer_registers = consumers == 3 ? 160 : k_warpgroup ? 224 : 232;
 
@@ -157,7 +156,7 @@ struct TileRow {
 };
 
 template <class C, bool IsV>
-constexpr int converter_warps = C::k_warpgroup && !IsV ? 4 : 2;
+constexpr int converter_warps = C::scheduler_warp ? 1 : C::k_warpgroup && !IsV ? 4 : 2;
 
 template <class C, class H, bool = H::converted>
 struct Buffers {
@@ -201,25 +200,27 @@ struct Shared {
   Rings<C, typename C::V> v_rings;
   WorkTile work_tiles[4];
   Pipeline<4> work_ring;
+  Barrier work_wanted;  // K's loader nears the end of a work tile
   Balance balance;
   Progress progress;
   uint4 zeros;  // stands in for Q's unused rows
 
-  // Every warp but the scheduler's reads each work tile.
   INLINE void init() {
     zeros = {};
     q_ring.init(1, 4 * C::consumers);
     k_rings.init(converter_warps<C, false>);
     v_rings.init(converter_warps<C, true>);
-    work_ring.init(1, C::threads / warp_size - 1);
+    work_wanted.init(1);
+    work_ring.init(1, C::threads / warp_size - 1);  // all but the warp that schedules
   }
 
   template <class Visit>
   INLINE void for_each_work_tile(Visit visit) {
-    for (Pipeline<4>::Cursor at;; at.advance()) {
+    for (u32 number = 0;; ++number) {
+      const auto at = work_ring.after(number);
       work_ring.wait(at);
       if (!work_tiles[at.stage].warpgroups) return;
-      visit(work_tiles[at.stage]);
+      visit(work_tiles[at.stage], number);
       work_ring.release(at);
     }
   }

@@ -48,11 +48,17 @@ class Converter {
   static INLINE void sync() { WarpGroupBarrier<IsV ? 1 : 6, threads>::sync(); }
 
   static INLINE void clear(Copy& copy, const WorkTile& work, int key) {
-    constexpr u32 pieces = Copy::slabs * Copy::slab_bytes / 16;
-    const int begin = work.valid_begin - key, end = work.valid_end - key;
+    clear_rows(copy, 0, clamp(work.valid_begin - key, 0, C::tile_kv));
+    clear_rows(copy, clamp(work.valid_end - key, 0, C::tile_kv), C::tile_kv);
+  }
+
+  // The swizzle keeps a row's bytes within the row, so each slab has one run to clear.
+  static INLINE void clear_rows(Copy& copy, int begin, int end) {
+    constexpr int pieces = Copy::slab_bytes / 16;
 #pragma unroll 1
-    for (u32 i = thread(); i < C::tile_kv * pieces; i += threads)
-      if (const int row = i / pieces; row < begin || row >= end) copy.at(row, i % pieces * 16) = {};
+    for (int i = begin * pieces + thread(); i < end * pieces; i += threads)
+#pragma unroll
+      for (int slab = 0; slab < Copy::slabs; ++slab) reinterpret_cast<uint4*>(copy.bytes[slab])[i] = {};
   }
 
   static INLINE void widen(Copy& copy, Tile& tile) {
@@ -114,7 +120,7 @@ template <bool Keys, bool Values, class C>
 INLINE void convert(Shared<C>& shared, bool gathered) {
   Converter<C, typename C::K, false> keys(shared.k, shared.k_rings);
   Converter<C, typename C::V, true> values(shared.v, shared.v_rings);
-  shared.for_each_work_tile([&](const WorkTile& work) {
+  shared.for_each_work_tile([&](const WorkTile& work, u32) {
 #pragma unroll 1
     for (int key = work.last_key; key >= work.first_key; key -= C::tile_kv) {
       if constexpr (Keys) keys.pass(work, key, gathered);

@@ -1,4 +1,4 @@
-// The two loading warps. One schedules, and copies Q and K. The other copies V.
+// The two loading warps. One copies Q and K. The other copies V.
 #pragma once
 
 #include "../kv_cache.cuh"
@@ -32,18 +32,24 @@ class Loader {
  public:
   INLINE Loader(Buffers<C, H>& buffers, Rings<C, H>& rings) : buffers(buffers), rings(rings) {}
 
-  INLINE void load(const KvCache& cache, const Params& params, const WorkTile& work) {
-    if (cache.is_gathered()) gather(cache, work); else copy_boxes(cache, params, work);
+  // Calls `before` with each tile's first key.
+  template <class Before>
+  INLINE void load(const KvCache& cache, const Params& params, const WorkTile& work, Before before) {
+    if (cache.is_gathered()) gather(cache, work, before);
+    else copy_boxes(cache, params, work, before);
   }
 
  private:
   // By TMA. A lane has one box of each tile. The table is not read for boxes of no valid key.
-  INLINE void copy_boxes(const KvCache& cache, const Params& params, const WorkTile& work) {
+  template <class Before>
+  INLINE void copy_boxes(const KvCache& cache, const Params& params, const WorkTile& work,
+                         Before before) {
     const int row = lane_id() * cache.box_tokens;
     const int box_bytes = cache.box_tokens * Copy::slabs * Copy::slab_bytes;
     ScaleReader reader;
 #pragma unroll 1
     for (int key = work.last_key; key >= work.first_key; key -= C::tile_kv) {
+      before(key);
       const bool mine = row < C::tile_kv && key + row < work.valid_end &&
                         key + row + cache.box_tokens > work.valid_begin;
       const int owner = params.kv.cu_seqlens ? 0 : work.request;
@@ -54,8 +60,8 @@ class Loader {
       const TileScales scales = scaled ? reader.next(params, work, key) : TileScales{};
       TileScales& slot = rings.scales[ready.stage];
       const auto [into, landed] = acquire(IsV && !work.template has_only_valid_keys<C>(key));
-      // A tile that is bound by memory runs faster with only two copies in flight.
-      if (!H::converted && C::stages > 2 && work.has_keys_alone) wait_for_room(C::stages - 2);
+      // DRAM is faster with two large copies in flight than with three, so one buffer stays free.
+      if (!H::converted && C::stages == 3 && work.has_keys_alone) rings.ready.acquire(ready);
       if (scaled && lane_id() == 0) slot = scales;
       if (lane_id() == 0) landed.arrive_expecting(bytes);
       __syncwarp();
@@ -69,13 +75,15 @@ class Loader {
   // By cp.async, for pages too small for TMA. A lane looks up one key of each 32, and each copy
   // instruction covers one slab of a few keys. Keys that are not valid become zeros. The lanes
   // trade 32-bit offsets in units of 16 bytes, so K and V may each span 64 GiB.
-  INLINE void gather(const KvCache& cache, const WorkTile& work) {
+  template <class Before>
+  INLINE void gather(const KvCache& cache, const WorkTile& work, Before before) {
     constexpr u32 lanes_per_key = Copy::slab_bytes / 16, groups = ceil_div(C::tile_kv, warp_size);
     const KvCache::Half& half = IsV ? cache.v : cache.k;
     const u32 byte = lane_id() % lanes_per_key * 16, no_row = ~0u;
     const u8* first_byte = opaque(half.address + byte);
 #pragma unroll 1
     for (int key = work.last_key; key >= work.first_key; key -= C::tile_kv) {
+      before(key);
       const u32 token = key + lane_id() & half.page_tokens - 1;
       const u32 in_page = work.kv_head * u32(half.head_stride >> 4) + token * u32(half.token_stride >> 4);
       int pages[groups];
@@ -116,13 +124,6 @@ class Loader {
     }
   }
 
-  // Waits until this many more buffers are free.
-  INLINE void wait_for_room(int buffers) {
-    auto at = ready;
-    for (int i = 1; i < buffers; ++i) at.advance();
-    rings.ready.acquire(at);
-  }
-
   struct Destination {
     const Copy& tile;
     Barrier& barrier;
@@ -148,35 +149,38 @@ class Loader {
 };
 
 template <class C>
-INLINE void schedule_and_load_keys(const KvCache& cache, const Params& params, Shared<C>& shared) {
+INLINE void load_queries_and_keys(const KvCache& cache, const Params& params, Shared<C>& shared) {
   Loader<C, typename C::K, false> keys(shared.k, shared.k_rings);
-  // The cursors follow from a count in shared memory, which leaves the scheduler their registers.
-  const int& taken = shared.progress.tiles_taken;
-  for (;;) {
-    const auto work_at = shared.work_ring.after(taken);
-    Barrier& described = shared.work_ring.acquire(work_at);
-    WorkTile& work = shared.work_tiles[work_at.stage];
-    const bool found = Scheduler<C>(params, shared.balance, shared.progress).next(work);
-    if (lane_id() == 0) described.arrive();
-    if (!__any_sync(whole_warp, found)) break;  // the vote tells ptxas that this is uniform
-
-    const auto q_at = shared.q_ring.after(taken - 1);
-    Barrier& landed = shared.q_ring.acquire(q_at);
+  const auto load = [&](const WorkTile& work, u32 number) {
+    const auto at = shared.q_ring.after(number);
+    Barrier& landed = shared.q_ring.acquire(at);
     if (lane_id() == 0) {
       const int rows = params.tile_queries.value * params.pack.value;
       landed.arrive_expecting(rows * (sizeof(shared.q[0].bytes) / C::tile_q));
-      params.q_map.load_rows(shared.q[q_at.stage], 0, landed, evict_first(), work.head,
+      params.q_map.load_rows(shared.q[at.stage], 0, landed, evict_first(), work.head,
                              work.q.start + work.first_query, work.q.row);
     }
-    keys.load(cache, params, work);
+    keys.load(cache, params, work, [&](int key) {
+      const bool nears_end = key == min(work.first_key + C::tile_kv, work.last_key);
+      if constexpr (C::scheduler_warp) shared.work_wanted.arrive_if(nears_end && lane_id() == 0);
+    });
+  };
+  if constexpr (C::scheduler_warp) {
+    shared.for_each_work_tile(load);
+  } else {
+    // It counts in shared memory, which leaves the scheduler a register.
+    while (schedule_next(params, shared)) {
+      const u32 number = shared.progress.tiles_taken - 1;
+      load(shared.work_tiles[shared.work_ring.after(number).stage], number);
+    }
   }
-  if (lane_id() == 0 && !shared.balance.splits()) leave(*params.counters);
 }
 
 template <class C>
 INLINE void load_values(const KvCache& cache, const Params& params, Shared<C>& shared) {
   Loader<C, typename C::V, true> values(shared.v, shared.v_rings);
-  shared.for_each_work_tile([&](const WorkTile& work) { values.load(cache, params, work); });
+  shared.for_each_work_tile(
+      [&](const WorkTile& work, u32) { values.load(cache, params, work, [](int) {}); });
 }
 
 }  // namespace jc::prefill

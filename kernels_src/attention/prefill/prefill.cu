@@ -25,7 +25,7 @@ attention(const __grid_constant__ KvCache cache, const __grid_constant__ Params 
   }
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (role == 0) {  // while it still has the registers
+  if (role == (C::scheduler_warp ? 3 : 0)) {  // while it still has the registers
     const Balance balance = Balancer<C>(params).run();
     if (lane_id() == 0) {
       shared.balance = balance;
@@ -40,8 +40,9 @@ attention(const __grid_constant__ KvCache cache, const __grid_constant__ Params 
     if (shared.balance.splits()) merge_parts(params, shared);
   } else {
     shrink_registers<C::producer_registers>();
-    if (role == 0) schedule_and_load_keys(cache, params, shared);
+    if (role == 0) load_queries_and_keys(cache, params, shared);
     else if (role == 1) load_values(cache, params, shared);
+    else if (C::scheduler_warp && role == 3) schedule(params, shared);
     else if (role < 4) convert<!C::k_warpgroup, true>(shared, cache.is_gathered());
     else if constexpr (C::k_warpgroup) convert<true, false>(shared, cache.is_gathered());
   }

@@ -139,4 +139,22 @@ INLINE void leave(Counters& counters) {
     counters.taken[0] = counters.taken[1] = counters.finished = 0;
 }
 
+// Hands the next work tile to the block's other warps. False when there is none left.
+template <class C>
+INLINE bool schedule_next(const Params& params, Shared<C>& shared) {
+  const auto at = shared.work_ring.after(shared.progress.tiles_taken);
+  Barrier& described = shared.work_ring.acquire(at);
+  const bool found =
+      Scheduler<C>(params, shared.balance, shared.progress).next(shared.work_tiles[at.stage]);
+  described.arrive_if(lane_id() == 0);
+  if (!found && lane_id() == 0 && !shared.balance.splits()) leave(*params.counters);
+  return __any_sync(whole_warp, found);  // the vote tells ptxas that this is uniform
+}
+
+// A tile is taken as late as can be, so that it goes to the block that comes free first.
+template <class C>
+INLINE void schedule(const Params& params, Shared<C>& shared) {
+  for (u32 phase = 0; schedule_next(params, shared); phase ^= 1) shared.work_wanted.wait(phase);
+}
+
 }  // namespace jc::prefill
