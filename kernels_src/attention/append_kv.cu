@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(threads) append(const __grid_constant__ Params
   const i64 page = slot >> params.page_shift;
   if (page < 0 || page >= half.cache.pages) return;
   u8* destination = half.cache.row(page, head, slot & half.cache.page_tokens - 1);
-  store_eight(reinterpret_cast<Cached*>(destination + channel * sizeof(Cached)), values.over(scale));
+  store_eight(reinterpret_cast<Cached*>(destination) + channel, values.over(scale));
 }
 
 }  // namespace jc::append_kv

@@ -27,7 +27,7 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // One predicated instruction. After a branch here, ptxas may no longer see that the warp is whole.
+  // One predicated instruction. After a branch, ptxas may not see that the warp is whole again.
   INLINE void arrive_if(bool condition) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::
                      "r"(address()), "r"(u32(condition))

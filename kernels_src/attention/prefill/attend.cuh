@@ -1,11 +1,12 @@
 // A consumer warpgroup's mainloop, for 64 queries of each work tile.
 //
-// A step issues Q K' for one KV tile and P V for the tile before, and does the softmax while P V
-// runs. The steps run on across work tiles, so the tensor cores never drain. The warpgroups issue
-// in turns (ping-pong), so that one's softmax overlaps another's wgmmas.
+// A step issues Q K' for one KV tile and P V for the tile before, and then does the softmax. The
+// warpgroups issue in turns (ping-pong), so that one's softmax overlaps another's wgmmas. The steps
+// run on across work tiles, so the tensor cores never drain.
 #pragma once
 
-#include "rows.cuh"
+#include "epilogue.cuh"
+#include "logits.cuh"
 
 namespace jc::prefill {
 
@@ -75,7 +76,7 @@ class Consumer {
         start_values(add);
         finish_values();
       }
-      finished.store(params, shared.work_tiles[finished_at.stage], acc);
+      Epilogue<C>(params, shared.work_tiles[finished_at.stage], finished, acc).run();
       shared.work_ring.release(finished_at);
       if (!more) return;
       if constexpr (C::fp8_weights) {
@@ -90,7 +91,7 @@ class Consumer {
     key = uniform(work.last_key);
     first_key = uniform(work.first_key);
     logits.start(work);
-    // Unused rows are made zeros, which cost the tensor cores little power. That limits their clock.
+    // Unused rows are made zeros: power limits the clock, and zeros take little.
     const bool used[] = {own_row() < work.rows, own_row() + 8 < work.rows};
     rows = RowSoftmax<C>(used);
 
@@ -221,7 +222,7 @@ class Consumer {
   RowSoftmax<C> rows;
   Fragment16x16 q[C::score_steps];
   int integers[count];
-  float x[count], scale;  // the scores; later their product is the logits
+  float x[count], scale;  // the logits are `x` times `scale`
   TileScales scales = {};
   Weights<C> weights;
   Accumulators<C> acc, tile_acc;

@@ -81,7 +81,8 @@ class Balancer {
 
     // Both queues are served at once, so that memory and the tensor cores work side by side. The
     // memory-bound one gets less than its share: its short tiles then fill the launch's tail.
-    const int wanted = __float2int_ru(memory_bound_pace * __fdividef(work[memory_bound], share + 1e-9f));
+    const float fair = __fdividef(work[memory_bound], share + 1e-9f);
+    const int wanted = __float2int_ru(memory_bound_pace * fair);
     balance.memory_blocks = clamp(max(min(wanted, tiles[memory_bound]),
                                       int(gridDim.x) - tiles[compute_bound]), 0, gridDim.x);
     return balance;
@@ -136,13 +137,15 @@ class Balancer {
   // Each lane cuts the longest tile into another number of parts, and the others in proportion.
   // Returns the parts for each step with which the launch should end first; 0 for no split.
   INLINE float best_split(float share) const {
-    const int most_parts = min(1 + lane_id() * __float2int_ru(__fdividef(longest, 24 * share)), longest);
+    const int spacing = __float2int_ru(__fdividef(longest, 24 * share));
+    const int most_parts = min(1 + lane_id() * spacing, longest);
     const float parts_per_step = __fdividef(most_parts, longest);
     float count = 0, partials = 0, slowest = 0;
 
     for_each_request([&](const Request<C>& own) {
       const int own_steps = own.most_steps(params);
-      const float own_tiles = own.q_tiles * params.packs, own_rows = float(own.q.extent) * params.heads;
+      const float own_tiles = own.q_tiles * params.packs;
+      const float own_rows = float(own.q.extent) * params.heads;
       const u32 present = __ballot_sync(whole_warp, own.q_tiles > 0);
 #pragma unroll 2
       for (int lane = 0; lane < warp_size - __clz(present); ++lane) {
@@ -157,8 +160,10 @@ class Balancer {
 
     // Tiles of one size run in waves. Tiles of many sizes leave half a tile's tail.
     const float in_waves = ceilf(__fdividef(count, gridDim.x) - 1e-4f) * slowest;
-    const float overhead = count * steps_per_work_tile + partials * (steps_per_partial_tile / C::tile_q);
-    float time = fminf(in_waves, fmaxf(share + slowest / 2, slowest)) + __fdividef(overhead, gridDim.x);
+    const float overhead =
+        count * steps_per_work_tile + partials * (steps_per_partial_tile / C::tile_q);
+    float time = fminf(in_waves, fmaxf(share + slowest / 2, slowest));
+    time += __fdividef(overhead, gridDim.x);
     if (partials) time += merge_steps + steps_per_part * most_parts;
     if (partials > params.max_partials) time = -lowest_float;
 

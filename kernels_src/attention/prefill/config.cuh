@@ -116,7 +116,7 @@ struct Balance {
   INLINE bool splits() const { return parts_per_step > 0; }
 };
 
-// How far a block has come. It rests in shared memory, since the producers have few registers.
+// How far a block has come. It rests in shared memory, since the scheduler has few registers.
 struct Progress {
   Queue queue;
   int queues_done, tiles_taken;

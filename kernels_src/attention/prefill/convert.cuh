@@ -58,7 +58,8 @@ class Converter {
 #pragma unroll 1
     for (int i = begin * pieces + thread(); i < end * pieces; i += threads)
 #pragma unroll
-      for (int slab = 0; slab < Copy::slabs; ++slab) reinterpret_cast<uint4*>(copy.bytes[slab])[i] = {};
+      for (int slab = 0; slab < Copy::slabs; ++slab)
+        reinterpret_cast<uint4*>(copy.bytes[slab])[i] = {};
   }
 
   static INLINE void widen(Copy& copy, Tile& tile) {

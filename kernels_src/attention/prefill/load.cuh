@@ -34,7 +34,8 @@ class Loader {
 
   // Calls `before` with each tile's first key.
   template <class Before>
-  INLINE void load(const KvCache& cache, const Params& params, const WorkTile& work, Before before) {
+  INLINE void load(const KvCache& cache, const Params& params, const WorkTile& work,
+                   Before before) {
     if (cache.is_gathered()) gather(cache, work, before);
     else copy_boxes(cache, params, work, before);
   }
@@ -80,12 +81,13 @@ class Loader {
     constexpr u32 lanes_per_key = Copy::slab_bytes / 16, groups = ceil_div(C::tile_kv, warp_size);
     const KvCache::Half& half = IsV ? cache.v : cache.k;
     const u32 byte = lane_id() % lanes_per_key * 16, no_row = ~0u;
+    const auto units = [](i64 bytes) { return u32(bytes >> 4); };
     const u8* first_byte = opaque(half.address + byte);
 #pragma unroll 1
     for (int key = work.last_key; key >= work.first_key; key -= C::tile_kv) {
       before(key);
       const u32 token = key + lane_id() & half.page_tokens - 1;
-      const u32 in_page = work.kv_head * u32(half.head_stride >> 4) + token * u32(half.token_stride >> 4);
+      const u32 in_page = work.kv_head * units(half.head_stride) + token * units(half.token_stride);
       int pages[groups];
 #pragma unroll
       for (int group = 0; group < groups; ++group) {
@@ -98,7 +100,8 @@ class Loader {
 #pragma unroll 1
       for (int group = 0; group < groups; ++group) {
         const u32 page = pages[0];
-        const u32 own_offset = page < half.pages ? page * u32(half.page_stride >> 4) + in_page : no_row;
+        const u32 own_offset =
+            page < half.pages ? page * units(half.page_stride) + in_page : no_row;
 #pragma unroll
         for (int i = 1; i < groups; ++i) pages[i - 1] = pages[i];
         const u32 first_row = group * warp_size + lane_id() / lanes_per_key * lanes_per_key;

@@ -21,8 +21,10 @@ class LogitTransform {
     factor = work.logit_scale;
     if constexpr (C::alibi)
 #pragma unroll
-      for (int r = 0; r < 2; ++r)
-        slopes[r] = params.slope_of(work.head + TileRow<C>(params, own_row() + 8 * r).head) * log2_e;
+      for (int r = 0; r < 2; ++r) {
+        const TileRow<C> row(params, own_row() + 8 * r);
+        slopes[r] = params.slope_of(work.head + row.head) * log2_e;
+      }
     if constexpr (C::block_scales) {
       const int head = work.request * params.heads + work.head;
       factor *= params.q_scale.of_block(head, work.first_query + own_row());
@@ -66,7 +68,9 @@ class LogitTransform {
     if (scale < 0 || key > unmasked_until || key < unmasked_from)
       flip_and_mask(x, key, scale < 0);
     if constexpr (C::custom_mask)
-      each(x, [&](float value, int i) { return mask[i / 32] >> i % 32 & 1 ? value : minus_infinity(); });
+      each(x, [&](float value, int i) {
+        return mask[i / 32] >> i % 32 & 1 ? value : minus_infinity();
+      });
     return fmaxf(fabsf(scale), 1e-37f);  // zero times a masked logit, -inf, would be NaN
   }
 
@@ -80,8 +84,8 @@ class LogitTransform {
     const int column = key + fragment_column();
     const int row = opaque(own_row());
     const int positions[] = {position_of(row), position_of(row + 8)};
-    const auto before_end = [&](int r) { return below(params.band.end(positions[r], kv_len) - column); };
-    u32 seen[] = {before_end(0), before_end(1)};
+    u32 seen[] = {below(params.band.end(positions[0], kv_len) - column),
+                  below(params.band.end(positions[1], kv_len) - column)};
     if (key < unmasked_from)
 #pragma unroll
       for (int r = 0; r < 2; ++r) seen[r] &= ~below(params.band.begin(positions[r]) - column);

@@ -35,7 +35,8 @@ INLINE void merge_parts(const Params& params, const Shared<C>& shared) {
     has_waited = true;
 
     for (u32 split = __ballot_sync(whole_warp, own_parts > 1); split; split &= split - 1) {
-      const auto of_request = [&](int value) { return __shfl_sync(whole_warp, value, __ffs(split) - 1); };
+      const int owner = __ffs(split) - 1;
+      const auto of_request = [&](int value) { return __shfl_sync(whole_warp, value, owner); };
       const int parts = of_request(own_parts), rows = of_request(own.q.extent) * params.heads;
       const int batch_row = of_request(own.q.row), first_token = of_request(own.q.start);
 #pragma unroll 1

@@ -1,7 +1,7 @@
 // Prefill and paged attention: any number of queries for each request, over K and V of any layout.
 //
 // A persistent, warp-specialised kernel. A block has two or three consumer warpgroups, and one of
-// loaders and converters. docs/prefill-design.md derives the design.
+// scheduler, loaders and converters. docs/prefill-design.md derives the design.
 #include "attend.cuh"
 #include "convert.cuh"
 #include "load.cuh"

@@ -48,7 +48,8 @@ class Scheduler {
       else if (given < count)
         index = given + uniform(lane_id() ? 0 : atomicAdd(&params.counters->taken[at.queue], 1));
       if (index < count) return index;
-      at = {at.queue == memory_bound ? compute_bound : memory_bound, at.queues_done + 1, at.tiles_taken};
+      const Queue other = at.queue == memory_bound ? compute_bound : memory_bound;
+      at = {other, at.queues_done + 1, at.tiles_taken};
     }
     return -1;
   }
@@ -76,7 +77,8 @@ class Scheduler {
   }
 
   INLINE void place(WorkTile& work, const Request<C>& request, u32 number, u32 parts) const {
-    const u32 q_tiles = request.q_tiles, packs_in_group = params.pack.quotient(params.group_size.value);
+    const u32 q_tiles = request.q_tiles;
+    const u32 packs_in_group = params.pack.quotient(params.group_size.value);
     const u32 part = parts > 1 ? number % parts : 0;
     if (parts > 1) number /= parts;
     work.parts = parts;
@@ -99,7 +101,8 @@ class Scheduler {
     work.has_keys_alone = q_tiles == 1 && packs_in_group == 1;
     work.key_policy = work.has_keys_alone ? evict_first() : evict_normal();
     work.first_query = q_tile * params.tile_queries.value;
-    work.rows = min(request.q.extent - work.first_query, params.tile_queries.value) * params.pack.value;
+    const u32 queries = min(request.q.extent - work.first_query, params.tile_queries.value);
+    work.rows = queries * params.pack.value;
     // A decode, for one, has rows only for the first warpgroup. The tiles of a split request all
     // keep one pace, so that they find each other's keys in L2.
     work.warpgroups = q_tiles > 1 && parts > 1 ? C::consumers : ceil_div(work.rows, warpgroup_rows);

@@ -1,13 +1,9 @@
-// The online softmax of a consumer thread's two rows, and the epilogue that stores them.
+// The online softmax of a consumer thread's two rows.
 #pragma once
 
-#include "logits.cuh"
-#include "output.cuh"
+#include "config.cuh"
 
 namespace jc::prefill {
-
-template <class C>
-using Accumulators = float[C::V::channels / 2];
 
 template <class C>
 using Weights = Fragment16x16[C::value_steps];
@@ -43,7 +39,7 @@ class RowSoftmax {
     for (int i = 4; i < count; ++i)
       largest[row_half_of(i)][i % 2] = fmaxf(largest[row_half_of(i)][i % 2], x[i]);
     float maxima[2];
-    bool changes = !C::exact_maxima;
+    bool changes = false;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       maxima[r] = shifted_logit(fmaxf(largest[r][0], largest[r][1]), scale);
@@ -86,46 +82,14 @@ class RowSoftmax {
     return true;
   }
 
-  INLINE void store(const Params& params, const WorkTile& work, const Accumulators<C>& acc) const {
-    const float scale = C::block_scales ? work.out_scale * unit : work.out_scale;
-    if (uniform(work.parts) > 1) {
-      for_each_row(params, work, [&](const Row& row) {
-        auto* partials = static_cast<PartialRow<C>*>(params.partials) + work.first_partial;
-        if (row.exists)
-          store_partial(partials[(row.query * params.heads + row.head) * work.parts], row, acc, scale);
-      });
-    } else {
-      for_each_row(params, work, [&](const Row& row) {
-        const OutputRow<C> out{params, work.q.row, work.q.start + row.query, row.head};
-        store_output(out.address(), row, acc, scale * out.normaliser(row.softmax));
-        if (C::stats && row.exists && fragment_column() == 0) out.store_statistics(row.softmax);
-      });
-    }
+  // The row's four lanes call this together.
+  INLINE OnlineSoftmax total(int r) const {
+    return {softmax[r].max, sum_of_lanes<1, 4>(softmax[r].sum)};
   }
+
+  INLINE float value_unit() const { return unit; }
 
  private:
-  struct Row {
-    int half, query, head;
-    bool exists, padding;  // a row of padding exists, and gets zeros
-    OnlineSoftmax softmax;
-  };
-
-  template <class Visit>
-  INLINE void for_each_row(const Params& params, const WorkTile& work, Visit visit) const {
-    Row rows[2];
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const TileRow<C> place(params, own_row() + 8 * r);
-      const int query = work.first_query + place.query;
-      const bool padding = query >= work.q.length;
-      const OnlineSoftmax total{softmax[r].max, sum_of_lanes<1, 4>(softmax[r].sum)};
-      rows[r] = {r, query, work.head + place.head, own_row() + 8 * r < work.rows, padding,
-                 padding ? OnlineSoftmax::empty() : total};
-    }
-    visit(rows[0]);
-    visit(rows[1]);
-  }
-
   static INLINE float shifted_logit(float x, float scale) {
     return C::fp8_weights ? fmaf(x, scale, -C::weight_shift) : __fmul_rn(x, scale);
   }
@@ -172,67 +136,10 @@ class RowSoftmax {
       if (is_large(r)) offsets[r] = -C::weight_shift;
   }
 
-  static INLINE void store_partial(PartialRow<C>& partial, const Row& row,
-                                   const Accumulators<C>& acc, float factor) {
-#pragma unroll
-    for (int first = 0; first < C::V::channels; first += 16) {
-      const auto own = [&](int i) {
-        return row.padding ? 0 : acc[first / 2 + 2 * row.half + i] * factor;
-      };
-      float* values = partial.values + first;
-      if constexpr (C::fp8_weights) {
-        reinterpret_cast<float4*>(values)[lane_id() % 4] = {own(0), own(4), own(1), own(5)};
-      } else {
-        reinterpret_cast<float2*>(values)[lane_id() % 4] = {own(0), own(1)};
-        reinterpret_cast<float2*>(values + 8)[lane_id() % 4] = {own(4), own(5)};
-      }
-    }
-    if (fragment_column() == 0) partial.softmax = row.softmax;
-  }
-
-  // Of each 16 channels a lane stores four neighbours, so that a row's lanes fill a sector. With
-  // e4m3 weights, transposing V has put them in order. Otherwise pairs of lanes trade two.
-  static INLINE void store_output(typename C::Output* out, const Row& row,
-                                  const Accumulators<C>& acc, float factor) {
-    using Two = Pair<typename C::Output>;
-    using Four = jc::Four<typename C::Output>;
-    const int lane = lane_id() % 4;
-    const int channel = C::fp8_weights ? 4 * lane : lane % 2 * 8 + lane / 2 * 4;
-    Four fours[C::V::channels / 16];
-#pragma unroll
-    for (int i = 0; i < C::V::channels / 16; ++i) {
-      const auto two = [&](int a, int b) -> Two {
-        const float* own = &acc[8 * i + 2 * row.half];
-        return pack<typename C::Output>(own[a] * factor, own[b] * factor);
-      };
-      if (PLAIN_STORE && !C::fp8_weights) {
-        fours[i] = {two(0, 1), two(4, 5)};
-      } else if constexpr (C::fp8_weights) {
-        fours[i] = {two(0, 4), two(1, 5)};
-      } else {
-        const Two early = two(0, 1), late = two(4, 5);
-        const Two traded = __shfl_xor_sync(whole_warp, lane % 2 ? early : late, 1);
-        fours[i] = lane % 2 ? Four{traded, late} : Four{early, traded};
-      }
-    }
-    const auto store = [&](auto four_of) {
-#pragma unroll
-      for (int i = 0; i < C::V::channels / 16; ++i)
-        if (PLAIN_STORE && !C::fp8_weights) {
-          auto [a, b] = four_of(i);
-          reinterpret_cast<Two*>(out + 2 * lane)[8 * i] = a;
-          reinterpret_cast<Two*>(out + 2 * lane)[8 * i + 4] = b;
-        } else if (16 * i + 16 <= C::value_dim || 16 * i + channel < C::value_dim)
-          reinterpret_cast<Four*>(out + channel)[4 * i] = four_of(i);
-    };
-    if (row.exists) store([&](int i) { return fours[i]; });
-    if (row.exists && row.padding) store([](int) { return Four{}; });
-  }
-
-  // The maxima are the rows'. The sums are this lane's part, until `store` adds them up.
+  // The maxima are the rows'. The sums are this lane's part, until `total` adds them up.
   OnlineSoftmax softmax[2] = {OnlineSoftmax::empty(), OnlineSoftmax::empty()};
   float offsets[2];  // what `weigh` subtracts: the maxima, unless they are large
-  float unit = 0;
+  float unit = 0;    // of the output accumulators, where V has block scales
 };
 
 }  // namespace jc::prefill
