@@ -30,13 +30,13 @@ class Consumer {
  private:
   // 0 when all is done.
   INLINE int warpgroups_of_next_tile() {
-    shared.work_ring.wait(work_at);
-    return shared.work_tiles[work_at.stage].warpgroups;
+    shared.work_ring.wait(shared.work_ring.after(tiles_done));
+    return shared.work_tile(tiles_done).warpgroups;
   }
 
   // Takes its turns and frees the buffers, with no work for the tensor cores.
   INLINE void sit_out() {
-    const WorkTile& work = shared.work_tiles[work_at.stage];
+    const WorkTile& work = shared.work_tile(tiles_done);
     shared.q_ring.wait(q_at);
     shared.q_ring.release(q_at.next());
 #pragma unroll 1
@@ -48,7 +48,7 @@ class Consumer {
       shared.v_rings.ready.wait(v_at);
       shared.v_rings.ready.release(v_at.next());
     }
-    shared.work_ring.release(work_at.next());
+    shared.work_ring.release(shared.work_ring.after(tiles_done++));
   }
 
   INLINE void attend_while_there_are_rows() {
@@ -67,7 +67,7 @@ class Consumer {
 #pragma unroll 1
       for (; key >= first_key; add = true) step(add);
       const RowSoftmax<C> finished = rows;
-      const auto finished_at = work_at.next();
+      const auto finished_at = shared.work_ring.after(tiles_done++);
       const bool more = group < warpgroups_of_next_tile();
       if (more) {
         start_work_tile();
@@ -87,7 +87,7 @@ class Consumer {
   }
 
   INLINE void start_work_tile() {
-    const WorkTile& work = shared.work_tiles[work_at.stage];
+    const WorkTile& work = shared.work_tile(tiles_done);
     key = uniform(work.last_key);
     first_key = uniform(work.first_key);
     logits.start(work);
@@ -213,7 +213,7 @@ class Consumer {
   const Params& params;
   Shared<C>& shared;
   const int group;
-  Pipeline<4>::Cursor work_at;
+  u32 tiles_done = 0;
   typename Pipeline<C::q_stages>::Cursor q_at;
   typename Pipeline<C::stages>::Cursor k_at, v_at;
   int key, first_key;  // KV tiles are taken downwards, from `key` to `first_key`

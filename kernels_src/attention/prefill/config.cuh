@@ -214,6 +214,9 @@ struct Shared {
     work_ring.init(1, C::threads / warp_size - 1);  // all but the warp that schedules
   }
 
+  // The block's work tiles are numbered from 0.
+  INLINE WorkTile& work_tile(u32 number) { return work_tiles[work_ring.after(number).stage]; }
+
   template <class Visit>
   INLINE void for_each_work_tile(Visit visit) {
     for (u32 number = 0;; ++number) {

@@ -73,10 +73,10 @@ class Converter {
     constexpr u32 across = threads > C::tile_kv ? threads / C::tile_kv : 1;
     static_assert(threads % C::tile_kv == 0 || C::tile_kv % threads == 0);
 #pragma unroll 1
-    for (u32 row = thread() % C::tile_kv; row < C::tile_kv; row += threads) {
+    for (u32 row = opaque(thread()) % C::tile_kv; row < C::tile_kv; row += threads) {
       const u32 first = across > 1 ? thread() / C::tile_kv * 16 : 0;
       uint4 next = copy.at(row, first);
-#pragma unroll(IsV ? 2 : 8)
+#pragma unroll(warps == 4 ? 8 : 2)
       for (u32 offset = 0; offset < H::channels; offset += 16 * across) {
         const u32 byte = first + offset;
         if (byte >= H::channels) break;

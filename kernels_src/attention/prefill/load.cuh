@@ -174,7 +174,7 @@ INLINE void load_queries_and_keys(const KvCache& cache, const Params& params, Sh
     // It counts in shared memory, which leaves the scheduler a register.
     while (schedule_next(params, shared)) {
       const u32 number = shared.progress.tiles_taken - 1;
-      load(shared.work_tiles[shared.work_ring.after(number).stage], number);
+      load(shared.work_tile(number), number);
     }
   }
 }
