@@ -1,4 +1,4 @@
-"""Prefill attention beside cuDNN, and FlashAttention-3 and fmha_v2 as FlashInfer ships them."""
+"""Prefill attention beside cuDNN, fmha_v2, and FlashAttention-3 as vLLM and FlashInfer ship it."""
 
 import itertools
 import random
@@ -27,7 +27,8 @@ class Shape(NamedTuple):
         return 4 * pairs * self.heads * self.head_dim
 
 
-KV_HEADS = 8
+KV_HEADS, E4M3 = 8, torch.float8_e4m3fn
+PEERS = ("cuDNN", "vLLM's FA3", "FlashInfer's FA3", "fmha_v2")
 SHAPES = [
     Shape([1024] * 16),
     Shape([4096] * 4),
@@ -71,16 +72,26 @@ class Inputs:
 
         return call
 
-    def fa3(self) -> Call:
+    def vllm_fa3(self) -> Call:
+        from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+        longest = max(self.shape.lengths)
+        return partial(
+            flash_attn_varlen_func, self.q, self.k, self.v, longest, self.bounds, longest,
+            self.bounds, causal=self.shape.causal, fa_version=3,
+        )  # fmt: skip
+
+    def flashinfer_fa3(self, dtype: torch.dtype = torch.bfloat16) -> Call:
         from flashinfer import BatchPrefillWithRaggedKVCacheWrapper
 
         _, heads, head_dim, causal = self.shape
         wrapper = BatchPrefillWithRaggedKVCacheWrapper(workspace(), backend="fa3")
         wrapper.plan(
             self.bounds, self.bounds, heads, KV_HEADS, head_dim,
-            causal=causal, q_data_type=torch.bfloat16,
+            causal=causal, q_data_type=dtype, kv_data_type=dtype, o_data_type=torch.bfloat16,
         )  # fmt: skip
-        return partial(wrapper.run, self.q, self.k, self.v)
+        scales = [1.0] * 3 if dtype is E4M3 else []
+        return partial(wrapper.run, *(x.to(dtype) for x in (self.q, self.k, self.v)), *scales)
 
     def fmha_v2(self) -> Call:
         lengths, _, head_dim, causal = self.shape
@@ -123,11 +134,15 @@ def tflops(shape: Shape, contenders: dict[str, Call]) -> dict[str, float]:
 
 def beside_peers(shape: Shape) -> dict[str, float]:
     inputs = Inputs(shape)
-    contenders = {"ours": inputs.ours(), "fmha_v2": inputs.fmha_v2()}
+    contenders = {
+        "ours": inputs.ours(),
+        "fmha_v2": inputs.fmha_v2(),
+        "vLLM's FA3": inputs.vllm_fa3(),
+    }
     if shape is not RAGGED:
         contenders["cuDNN"] = inputs.cudnn()
     if shape.head_dim == 128:
-        contenders["FA3"] = inputs.fa3()
+        contenders["FlashInfer's FA3"] = inputs.flashinfer_fa3()
     for call in contenders.values():
         require_agreement(contenders["ours"](), call(), 0.01)
     return tflops(shape, contenders)
@@ -137,25 +152,27 @@ def variations() -> Iterator[tuple]:
     for shape in SHAPES[:3]:
         inputs = Inputs(shape)
         paged = {f"pages of {size}": inputs.paged(size) for size in (64, 16)}
-        narrow = inputs.ours(torch.float8_e4m3fn)
-        plain, *others = tflops(shape, {"": inputs.ours(), **paged, "e4m3": narrow}).values()
-        yield len(shape.lengths), f"{shape.lengths[0]:,}", *(f"{it / plain:.2f}x" for it in others)
+        narrow = {"e4m3": inputs.ours(E4M3), "peer": inputs.flashinfer_fa3(E4M3)}
+        require_agreement(*(call() for call in narrow.values()), 0.1)
+        plain, *others, peer = tflops(shape, {"": inputs.ours(), **paged, **narrow}).values()
+        speeds = [*(it / plain for it in others), others[-1] / peer]
+        yield len(shape.lengths), f"{shape.lengths[0]:,}", *(f"{it:.2f}x" for it in speeds)
 
 
 def main() -> dict[str, float]:
-    gpu, rows, ratios, names = require_gpu(), [], [], ("ours", "cuDNN", "FA3", "fmha_v2")
+    gpu, rows, ratios, names = require_gpu(), [], [], ("ours", *PEERS)
     for shape in (*SHAPES, RAGGED):
         rates = beside_peers(shape)
-        ratios.append(rates["ours"] / max(rates.get(name, 0) for name in names[1:]))
+        ratios.append(rates["ours"] / max(rates.get(name, 0) for name in PEERS))
         rows.append((
             len(shape.lengths), span(shape.lengths),
             f"{shape.heads}/{KV_HEADS}", shape.head_dim, "causal" if shape.causal else "none",
             *(f"{rates[name]:.0f}" if name in rates else "" for name in names),
             f"{ratios[-1]:.2f}x",
         ))  # fmt: skip
-    headings = ("Requests", "Length", "Heads", "D", "Mask", "TFLOPS", *names[1:], "Over the best")
+    headings = ("Requests", "Length", "Heads", "D", "Mask", "TFLOPS", *PEERS, "Over the best")
     print_table(f"Prefill, {gpu}", headings, rows)
     print(f"\nGeometric mean without the ragged row {geometric_mean(ratios[:-1]):.3f}x")
-    headings = ("Requests", "Length", "Pages of 64", "Pages of 16", "e4m3")
+    headings = ("Requests", "Length", "Pages of 64", "Pages of 16", "e4m3", "Over FA3's e4m3")
     print_table("Prefill's speed over contiguous bf16", headings, variations())
-    return {"Prefill attention, beside the best of three": geometric_mean(ratios[:-1])}
+    return {"Prefill attention, beside the best of four": geometric_mean(ratios[:-1])}

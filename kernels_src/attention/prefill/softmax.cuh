@@ -52,7 +52,8 @@ class RowSoftmax {
       const bool any_large = __any_sync(whole_warp, large);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        rescale.factors[r] = softmax[r].raise(max_of_lanes<1, 4>(maxima[r]));
+        const float maximum = max_of_lanes<1, 4>(maxima[r]);
+        rescale.factors[r] = softmax[r].raise(keeps_maximum[r] ? lowest_float : maximum);
         offsets[r] = softmax[r].max;
       }
       if (any_large) subtract_large(x, scale);
@@ -64,10 +65,9 @@ class RowSoftmax {
 
   // Turns the logits into weights, after `raise_maxima`.
   INLINE void weigh(const float (&x)[count], float scale, Weights<C>& weights) {
-    float sums[] = {softmax[0].sum, softmax[1].sum};
+    float sums[2] = {};
     exponentiate(x, scale, offsets, weights, sums);
-    softmax[0].sum = sums[0];
-    softmax[1].sum = sums[1];
+    add(sums);
   }
 
   // The same under the maxima as they stand, which spares the search for new ones. Any maximum
@@ -75,11 +75,16 @@ class RowSoftmax {
   INLINE bool try_to_weigh(const float (&x)[count], float scale, Weights<C>& weights) {
     float sums[2] = {};
     exponentiate(x, scale, {softmax[0].max, softmax[1].max}, weights, sums);
-    const bool fails = fmaxf(sums[0], sums[1]) > max_tile_sum | is_large(0) | is_large(1);
-    if (__any_sync(whole_warp, fails)) return false;
-    softmax[0].sum += sums[0];
-    softmax[1].sum += sums[1];
-    return true;
+    const auto fails = [&](int r) { return sums[r] > max_tile_sum | is_large(r); };
+    if (!__any_sync(whole_warp, fails(0) | fails(1))) {
+      add(sums);
+      return true;
+    }
+    // Only the rows that failed are raised, so that no row's rounding depends on its neighbours.
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      keeps_maximum[r] = !(__ballot_sync(whole_warp, fails(r)) >> lane_id() / 4 * 4 & 0xf);
+    return false;
   }
 
   // The row's four lanes call this together.
@@ -90,6 +95,11 @@ class RowSoftmax {
   INLINE float value_unit() const { return unit; }
 
  private:
+  INLINE void add(const float (&sums)[2]) {
+    softmax[0].sum += sums[0];
+    softmax[1].sum += sums[1];
+  }
+
   static INLINE float shifted_logit(float x, float scale) {
     return C::fp8_weights ? fmaf(x, scale, -C::weight_shift) : __fmul_rn(x, scale);
   }
@@ -139,6 +149,7 @@ class RowSoftmax {
   // The maxima are the rows'. The sums are this lane's part, until `total` adds them up.
   OnlineSoftmax softmax[2] = {OnlineSoftmax::empty(), OnlineSoftmax::empty()};
   float offsets[2];  // what `weigh` subtracts: the maxima, unless they are large
+  bool keeps_maximum[2] = {};
   float unit = 0;    // of the output accumulators, where V has block scales
 };
 

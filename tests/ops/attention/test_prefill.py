@@ -163,6 +163,23 @@ def test_large_logits_pick_the_largest_and_leave_other_rows_alone():
     torch.testing.assert_close(out[0, ::3].double(), exact[::3], rtol=2**-7, atol=1e-3)
 
 
+@pytest.mark.parametrize("types", ["fp16", "bf16"])
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_logits_that_outgrow_the_running_maximum(head_dim, types):
+    """Keys are taken from the last to the first. Each row's logits rise at a rate of its own."""
+    torch.manual_seed(0)
+    dtype = TYPES[types][0]
+    q, k, v = torch.randn(3, 1, 700, 2, head_dim, device="cuda").to(dtype)
+    k[0, :, :, 0] = torch.linspace(32, 0, 700, device="cuda")[:, None]
+    q[..., 0] = 0
+    level = prefill_attention(q, (k, v))
+    q[0, ::2, :, 0] = torch.logspace(-1, 2, 350, device="cuda")[torch.randperm(350), None]
+    out = prefill_attention(q, (k, v))
+    assert torch.equal(out[:, 1::2], level[:, 1::2])
+    inputs = (q[0], k[0], v[0], None, {})
+    assert_accurate(out[0], attend(*inputs, torch.double)[0], attend(*inputs, dtype)[0])
+
+
 def test_nothing_to_do():
     q = torch.ones(2, 5, 2, 64, dtype=BF16, device="cuda")
     assert prefill_attention(q[:0], (q[:0], q[:0])).shape == (0, 5, 2, 64)
