@@ -152,3 +152,16 @@ def test_steps_back_to_back_see_each_other_s_tokens():
     for _ in range(20):
         graph.replay()
         assert torch.equal(result, expected)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["heads first", "tokens first"])
+def test_vllms_packed_cache_is_its_two_halves(order):
+    torch.manual_seed(0)
+    in_memory = torch.randn(12, 2, 16, 256, device="cuda").bfloat16().permute(order).contiguous()
+    packed = in_memory.permute(order)
+    pair = tuple(half.contiguous() for half in packed.chunk(2, dim=-1))
+    table = torch.randperm(12, dtype=torch.int32, device="cuda").view(2, 6)
+    qkv, lens = packed.new_empty(2, 12 * 128).normal_(), table.new_tensor([90, 17])
+    expected = generation_step(qkv, pair, lens, table, layout="HND")
+    assert torch.equal(generation_step(qkv, packed, lens, table), expected)
+    assert torch.equal(packed, torch.cat(pair, dim=-1))
