@@ -26,6 +26,7 @@ ONLY_IN = {
     "cuda": ("runtime",),
     "torch": ("ops", "integrations", "runtime/torch_internals.py"),
     "transformers": ("integrations",),
+    "vllm": ("integrations/vllm",),
     "diskcache": ("store",),
     "obstore": ("store",),
     "pydantic": ("build",),
