@@ -11,7 +11,7 @@ from .measure import require_gpu
 
 NAMES = (
     *("decode", "step", "drafts", "merge", "tree_mask", "prefill", "paged", "gemm", "model"),
-    *("launch", "host", "load", "build", "scale"),
+    *("engine", "launch", "host", "load", "build", "scale"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -88,7 +88,7 @@ def test_features(change, serving, expected, write):
         "{rows} {features}".format(**it.params) if "rows" in it.params else it.template.name
         for it in variants
     }
-    assert names == {"append_kv", "prefill_attention", *expected}
+    assert names == {"append_kv", "append_to_slots", "prefill_attention", *expected}
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_experts(quantization, features, others, write):
     variants = model_variants(write("config.json", json.dumps(config)), Serving())
     gemms = {it.params["features"] for it in variants if it.template.name == "grouped_gemm"}
     assert {f"With<TokensOnN{features}>", f"With<TokensOnN, Routed, Gated{features}>"} <= gemms
-    attention = {"decode_attention", "append_kv", "prefill_attention"}
+    attention = {"decode_attention", "append_kv", "append_to_slots", "prefill_attention"}
     assert {it.template.name for it in variants} == {"grouped_gemm", *attention, *others}
 
 
@@ -117,7 +117,20 @@ def test_a_float16_model_can_quantise_its_tokens_to_nvfp4(write):
 
 def test_heads_that_decode_cannot_serve_get_prefill(write):
     variants = model_variants(write("config.json", json.dumps(LLAMA | {"head_dim": 72})), Serving())
-    assert {it.template.name for it in variants} == {"prefill_attention"}
+    assert {it.template.name for it in variants} == {"append_to_slots", "prefill_attention"}
+
+
+@pytest.mark.parametrize("kv_dtype", ["auto", "fp8", "fp8_e4m3"])
+def test_an_engines_variants_do_not_depend_on_tensor_parallelism(kv_dtype, write):
+    path, found = write("config.json", json.dumps(LLAMA | {"model_type": "gpt_oss"})), []
+    for tp in (1, 2, 32):
+        variants = model_variants(path, Serving(tp=[tp], kv_dtypes=[kv_dtype]))
+        names = ("append_to_slots", "prefill_attention")
+        found.append([it.params for it in variants if it.template.name in names])
+    assert found[0] == found[1] == found[2]
+    problem = {"dtype": "bfloat16", "kv_dtype": kv_dtype, "head_dim": 128, "sinks": True}
+    for name in ("append_kv", "paged_attention"):
+        assert OPERATORS[name].choose(problem, "sm_90a").params in found[0]
 
 
 def test_prebuild_gives_the_variants_that_a_call_chooses(command, write):

@@ -1,0 +1,86 @@
+"""The two operators in plain PyTorch, for an engine with no GPU."""
+
+import itertools
+from collections import defaultdict
+
+import pytest
+import torch
+
+from jitcache import Registry, UsageError, ops, set_default_registry
+from jitcache.ops.host.planning import Call
+from support.fake_gpu import FakeGpu
+from support.prefill_cases import attend
+
+
+def identity(variant):
+    return variant.template.name, *sorted(variant.params.items())
+
+
+class References:
+    """Each call is first put to the real operator, as far as that goes with no GPU."""
+
+    def __init__(self):
+        self.steps = []  # each attention call's (queries, length) for every request
+        self.addresses = defaultdict(set)  # of the tensors that describe a step, for each cache
+        self.variants = set()
+
+    def install(self, monkeypatch):
+        for name in ("append_kv", "paged_attention"):
+            monkeypatch.setattr(f"jitcache.integrations.vllm.layer.{name}", getattr(self, name))
+
+        def load(call, build, real=Call.load):
+            self.variants.add(identity(build.kernel.template.variant("sm_90a", build.params)))
+            return real(call, build)
+
+        monkeypatch.setattr(Call, "load", load)
+        return self
+
+    def rehearse(self, operator, *args, **options):
+        """An operator checks the device last, once it has chosen a variant."""
+        with pytest.raises(UsageError, match="must be on a GPU"):
+            operator(*args, **options)
+
+    def append_kv(self, k, v, cache, slots, **scales):
+        self.rehearse(ops.append_kv, k, v, cache, slots, **scales)
+        self.addresses["slots", cache.data_ptr()].add(slots.data_ptr())
+        rows = [x / _per_head(scales, name) for x, name in ((k, "k_scale"), (v, "v_scale"))]
+        rows, slots = torch.cat(rows, -1)[slots >= 0], slots[slots >= 0]
+        cache[slots // cache.shape[2], :, slots % cache.shape[2]] = rows.to(cache.dtype)
+
+    def paged_attention(self, q, cache, *step, out, **options):
+        self.rehearse(ops.paged_attention, q, cache, *step, out=out, **options)
+        self.addresses["step", cache.data_ptr()].add(tuple(it.data_ptr() for it in step))
+        bounds, lengths, table = step
+        self.steps.append(list(zip(bounds.diff().tolist(), lengths.tolist(), strict=True)))
+        requests = zip(itertools.pairwise(bounds.tolist()), lengths.tolist(), table, strict=True)
+        for (begin, end), length, pages in requests:
+            if begin < end:
+                tokens = torch.arange(_first_key(length - (end - begin), options), length)
+                page = cache.shape[2]
+                k, v = cache[pages[tokens // page], :, tokens % page].float().chunk(2, -1)
+                k, v = k * _per_head(options, "k_scale"), v * _per_head(options, "v_scale")
+                out[begin:end] = attend(q[begin:end], k, v, None, options, torch.float32)[0]
+
+
+class FrozenReferences(References):
+    """The real operators go as far as the launch, with no cubins but those of a bundle."""
+
+    def __init__(self, bundle, empty_cache):
+        super().__init__()
+        self.gpu, self.registry = FakeGpu(), Registry(empty_cache, bundles=[bundle], frozen=True)
+
+    def rehearse(self, operator, *args, **options):
+        with pytest.MonkeyPatch.context() as patch, self.gpu.installed(patch):
+            set_default_registry(self.registry)
+            operator(*args, **options)
+
+
+def _per_head(options, name):
+    return torch.as_tensor(options.get(name, 1.0)).reshape(-1, 1)
+
+
+def _first_key(position, options):
+    """The pages before a window may have gone to another request."""
+    window = options.get("window", (-1, -1))
+    left = window[0] if isinstance(window, tuple) else window - 1
+    return 0 if left < 0 else max(0, position - left)
