@@ -15,13 +15,26 @@ BUNDLE := build/demo.bundle
 # Other people's CUDA, for the tests to compile. Only their headers are used.
 HEADER_WHEELS := 'nvidia-cutlass==4.2.*' nvidia-curand-cu12
 
-.PHONY: test test-oldest-torch demo bench
+# The oldest and the newest vLLM that the plugin supports, each with the versions that only it needs.
+VLLM_RELEASES := 0.26.0 0.35.0
+VLLM_0.26.0 := compressed-tensors==0.17.0 openai-harmony==0.0.8
+VLLM_0.35.0 := compressed-tensors==0.20.1 oss-harmony==0.0.12
+
+.PHONY: test test-vllm test-oldest-torch demo bench
 
 test: $(SETUP) $(S3_SERVER)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 8
+
+# vLLM's whole engine with no GPU, in an environment of its own. `make test-vllm-0.26.0` runs one.
+test-vllm: $(VLLM_RELEASES:%=test-vllm-%)
+
+test-vllm-%: .venv-vllm/%/.ready
+	PYTHONPATH=$(CURDIR)/.venv-vllm/$*:$(CURDIR)/tests/support/vllm/site:$(CURDIR)/tests \
+		CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 OMP_NUM_THREADS=1 \
+		.venv-vllm/bin/python -m pytest -q -n auto --maxprocesses 4 -m 'not gpu' tests/integrations/vllm
 
 # The operators on the oldest torch that they support, in an environment of its own.
 test-oldest-torch: .venv-oldest/.ready
@@ -46,6 +59,20 @@ bench: $(SETUP)
 .venv-oldest/.ready: pyproject.toml
 	python3 -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install -q torch==2.7.0 -e '.[dev,cu12]'
+	touch $@
+
+.venv-vllm/.ready: pyproject.toml tests/support/vllm/requirements.txt
+	python3 -m venv .venv-vllm
+	.venv-vllm/bin/python -m pip install -q '$(TORCH)' -e '.[dev]' -r tests/support/vllm/requirements.txt
+	touch $@
+
+# The wheel's own requirements are gigabytes of CUDA, and its compiled libraries need them.
+.PRECIOUS: .venv-vllm/%/.ready
+.venv-vllm/%/.ready: .venv-vllm/.ready Makefile
+	rm -rf $(@D)
+	.venv-vllm/bin/python -m pip install -q --no-deps --no-compile --only-binary :all: \
+		--target $(@D) vllm==$* $(VLLM_$*)
+	find $(@D)/vllm -name '*.so' -delete
 	touch $@
 
 .venv-s3/bin/weed:

@@ -85,7 +85,7 @@ def run(folder: str, backend: str, load: Workload, log: bool) -> tuple[float, li
 
 
 def compare(folder: str, rounds: int, steps_file: Path | None) -> list[list[float]]:
-    """Return each workload's best time on each backend. The engines start at once, and take turns."""
+    """Return each workload's best time on each backend. The two engines take turns."""
     times: list[list[float]] = []
     logged: dict[str, list[Lengths]] = {}
     with ExitStack() as stack:

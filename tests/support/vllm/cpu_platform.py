@@ -35,6 +35,8 @@ class PosingAsHopper(CpuPlatform):
         config.cache_config.block_size, config.compilation_config.mode = block_size, mode
         config.compilation_config.compile_sizes = []
         config.compilation_config.custom_ops = ["none"]
+        if hasattr(config.kernel_config, "enable_jit_warmup"):  # it needs Triton's compiler
+            config.kernel_config.enable_jit_warmup = False
         _mend_the_interpreter()
         if config.model_config.hf_config.model_type == "gpt_oss":
             _run_experts_in_pytorch()
