@@ -26,5 +26,7 @@ def check_engine(config: Any, cache_spec: Any) -> None:
         refuse("reference sliding windows (R-SWA)")
     if config.model_config.is_diffusion:
         refuse("diffusion models, where each request is causal or not")
-    if cache_spec.head_size_v != cache_spec.head_size:
-        refuse(f"V heads of {cache_spec.head_size_v} beside K heads of {cache_spec.head_size}")
+    k_size = cache_spec.head_size
+    v_size = getattr(cache_spec, "head_size_v", k_size)  # in vLLM 0.26, chunked layers have none
+    if v_size != k_size:
+        refuse(f"V heads of {v_size} beside K heads of {k_size}")

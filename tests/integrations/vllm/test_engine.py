@@ -26,6 +26,7 @@ CASES = {
     "drafts": ("llama", {"speculative_config": NGRAM}),
     "soft cap": ("gemma2", {"environment": {"VLLM_KV_CACHE_LAYOUT": "HND"}}),
     "window": ("gemma3_text", {"model_impl": "transformers"}),
+    "chunked layers": ("llama4_text", {}),
     "sinks": ("gpt_oss", {}),
     "ALiBi": ("bloom", {}),
 }
@@ -45,8 +46,9 @@ def test_log_probabilities(case, tmp_path):
     assert_served_well(model, served, options)
     assert (served.counters["num_backend_compilations"] > 0) == (case == "compiled")
     assert any(map(mixes_a_later_chunk_with_a_decode, calls.steps))
-    # A CUDA graph replays with the addresses that it captured.
-    assert {len(addresses) for addresses in calls.addresses.values()} == {1}
+    if case != "chunked layers":  # whose attention vLLM keeps out of CUDA graphs
+        # A graph replays with the addresses that it captured.
+        assert {len(addresses) for addresses in calls.addresses.values()} == {1}
     prebuilt = set(map(identity, model_variants(tmp_path, Serving())))
     assert len(calls.variants) == 2 and calls.variants <= prebuilt
 
@@ -54,6 +56,16 @@ def test_log_probabilities(case, tmp_path):
 def mixes_a_later_chunk_with_a_decode(step):
     with_history = [queries for queries, length in step if length > queries]
     return any(it <= 4 for it in with_history) and any(it > 20 for it in with_history)
+
+
+def test_a_draft_model_that_equals_the_target_is_nearly_always_right(tmp_path):
+    model = make_model("llama", tmp_path)
+    drafter = OURS | {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 2}
+    options = {"speculative_config": drafter}
+    served, _ = in_process("fork", serve_with_references, tmp_path, **options).result()
+    assert_served_well(model, served, options)
+    accepted = served.counters["vllm:spec_decode_num_accepted_tokens"]
+    assert accepted > 0.9 * served.counters["vllm:spec_decode_num_draft_tokens"]
 
 
 def serve_frozen(folder, **options):

@@ -6,7 +6,6 @@ Each case starts its two engines side by side. They are small, so `pytest -n` ca
 from importlib.util import find_spec
 
 import pytest
-import torch
 
 from support.vllm.engine import NGRAM, OURS, in_process, serve
 from support.vllm.models import (
@@ -37,17 +36,9 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def few_threads(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("case", CASES)
-def test_log_probabilities(case, tmp_path, cli):
+def test_log_probabilities(case, tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # the engines share the cores
     family, shared, own, graph_mode = CASES[case]
     model = make_model(family, tmp_path)
     default = in_process("spawn", serve, tmp_path, LONGEST, enforce_eager=True, **shared)
@@ -60,7 +51,9 @@ def test_log_probabilities(case, tmp_path, cli):
         cli("prebuild", "--model", tmp_path, "--kv-dtype", "fp8", "--bundle", bundle)
         frozen = {"JITCACHE_BUNDLE": bundle, "JITCACHE_FROZEN": "1"}
         options["environment"] = frozen | {"JITCACHE_DIR": str(tmp_path / "empty")}
-    ours = in_process("spawn", serve, tmp_path, LONGEST, **options).result()
+    running = in_process("spawn", serve, tmp_path, LONGEST, **options)
+    model.cuda()
+    ours = running.result()
 
     usual = assert_served_well(model, ours, options)
     assert ours.graph_mode == graph_mode

@@ -10,7 +10,7 @@ from types import ModuleType, SimpleNamespace
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
-from vllm.platforms.interface import DeviceCapability
+from vllm.platforms.interface import DeviceCapability, Platform
 
 _NEVER_CALLED = ("silu_and_mul", "gelu_tanh_and_mul", "rotary_embedding")
 
@@ -40,6 +40,10 @@ class PosingAsHopper(CpuPlatform):
         _mend_the_interpreter()
         if config.model_config.hf_config.model_type == "gpt_oss":
             _run_experts_in_pytorch()
+
+    @classmethod
+    def update_block_size_for_backend(cls, config):
+        Platform.update_block_size_for_backend(config)  # as on a GPU, which asks the backend
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, **_):

@@ -15,9 +15,12 @@ _WINDOWS = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_att
 _GEMMA = _ROTARY | _WINDOWS | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 256}
 # Every token takes all experts, or a rounding error could change its route.
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4}
+_CHUNKS = {"attention_chunk_size": 64, "no_rope_layers": [1, 0], "use_qk_norm": False}
+_NO_EXPERTS = {"moe_layers": [], "interleave_moe_layer_step": 0, "intermediate_size_mlp": 256}
 
 MODELS = {
     "llama": _ROTARY | _HEADS | {"head_dim": 128},
+    "llama4_text": _ROTARY | _HEADS | _CHUNKS | _NO_EXPERTS | {"head_dim": 64},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 144},
     "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 64},
     "gpt_oss": _ROTARY | _HEADS | _WINDOWS | _EXPERTS | {"head_dim": 64},
@@ -32,7 +35,8 @@ def make_model(family, folder, **changes):
     attention have a spread of about 2.
     """
     config = AutoConfig.for_model(family, **MODELS[family] | changes)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_config(config, **plain).eval()
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.requires_grad_(False).named_parameters():
         if name.endswith("sinks"):
@@ -59,10 +63,11 @@ def log_probabilities(model, answers, fp8_cache=False):
     """Return a row for each generated token, given the tokens that the engine really chose."""
     rows = []
     for prompt, generated, _ in answers:
+        tokens = torch.tensor([prompt + generated[:-1]], device=model.device)
         cache = {"past_key_values": _Fp8Cache()} if fp8_cache else {}
-        logits = model(torch.tensor([prompt + generated[:-1]]), **cache).logits
+        logits = model(tokens, **cache).logits
         rows.append(logits[0, len(prompt) - 1 :].float().log_softmax(-1))
-    return torch.cat(rows)
+    return torch.cat(rows).cpu()
 
 
 def row_errors(rows, others):
