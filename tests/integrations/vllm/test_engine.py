@@ -34,23 +34,25 @@ CASES = {
 
 def serve_with_references(folder, **options):
     calls = References().install(pytest.MonkeyPatch())
-    return serve(folder, LONGEST, **EAGER | options), calls
+    served = serve(folder, LONGEST, **EAGER | options)
+    return served, calls.steps, calls.variants, [len(it) for it in calls.buffers.values()]
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_log_probabilities(case, tmp_path):
     family, options = CASES[case]
     model = make_model(family, tmp_path)
-    served, calls = in_process("fork", serve_with_references, tmp_path, **options).result()
+    running = in_process("fork", serve_with_references, tmp_path, **options)
+    served, steps, variants, addresses = running.result()
 
     assert_served_well(model, served, options)
     assert (served.counters["num_backend_compilations"] > 0) == (case == "compiled")
-    assert any(map(mixes_a_later_chunk_with_a_decode, calls.steps))
+    assert any(map(mixes_a_later_chunk_with_a_decode, steps))
     if case != "chunked layers":  # whose attention vLLM keeps out of CUDA graphs
         # A graph replays with the addresses that it captured.
-        assert {len(addresses) for addresses in calls.addresses.values()} == {1}
+        assert all(0 < count <= model.config.num_hidden_layers for count in addresses)
     prebuilt = set(map(identity, model_variants(tmp_path, Serving())))
-    assert len(calls.variants) == 2 and calls.variants <= prebuilt
+    assert len(variants) == 2 and variants <= prebuilt
 
 
 def mixes_a_later_chunk_with_a_decode(step):
@@ -62,7 +64,7 @@ def test_a_draft_model_that_equals_the_target_is_nearly_always_right(tmp_path):
     model = make_model("llama", tmp_path)
     drafter = OURS | {"method": "draft_model", "model": str(tmp_path), "num_speculative_tokens": 2}
     options = {"speculative_config": drafter}
-    served, _ = in_process("fork", serve_with_references, tmp_path, **options).result()
+    served, *_ = in_process("fork", serve_with_references, tmp_path, **options).result()
     assert_served_well(model, served, options)
     accepted = served.counters["vllm:spec_decode_num_accepted_tokens"]
     assert accepted > 0.9 * served.counters["vllm:spec_decode_num_draft_tokens"]

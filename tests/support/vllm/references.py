@@ -1,7 +1,6 @@
 """The two operators in plain PyTorch, for an engine with no GPU."""
 
 import itertools
-from collections import defaultdict
 
 import pytest
 import torch
@@ -21,7 +20,8 @@ class References:
 
     def __init__(self):
         self.steps = []  # each attention call's (queries, length) for every request
-        self.addresses = defaultdict(set)  # of the tensors that describe a step, for each cache
+        # The tensors that describe steps, by address. They are kept, so that none is reused.
+        self.buffers = {"slots": {}, "step": {}}
         self.variants = set()
 
     def install(self, monkeypatch):
@@ -42,14 +42,14 @@ class References:
 
     def append_kv(self, k, v, cache, slots, **scales):
         self.rehearse(ops.append_kv, k, v, cache, slots, **scales)
-        self.addresses["slots", cache.data_ptr()].add(slots.data_ptr())
+        self.buffers["slots"][slots.data_ptr()] = slots
         rows = [x / _per_head(scales, name) for x, name in ((k, "k_scale"), (v, "v_scale"))]
         rows, slots = torch.cat(rows, -1)[slots >= 0], slots[slots >= 0]
         cache[slots // cache.shape[2], :, slots % cache.shape[2]] = rows.to(cache.dtype)
 
     def paged_attention(self, q, cache, *step, out, **options):
         self.rehearse(ops.paged_attention, q, cache, *step, out=out, **options)
-        self.addresses["step", cache.data_ptr()].add(tuple(it.data_ptr() for it in step))
+        self.buffers["step"][tuple(it.data_ptr() for it in step)] = step
         bounds, lengths, table = step
         self.steps.append(list(zip(bounds.diff().tolist(), lengths.tolist(), strict=True)))
         requests = zip(itertools.pairwise(bounds.tolist()), lengths.tolist(), table, strict=True)
