@@ -1,7 +1,10 @@
 """An engine's steps: paged attention beside vLLM's FlashAttention-3 and FlashInfer."""
 
 import itertools
+import json
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -16,6 +19,7 @@ from .measure import (
     print_table,
     require_agreement,
     require_gpu,
+    span,
 )
 
 HEAD_DIM, E4M3 = 128, torch.float8_e4m3fn
@@ -38,6 +42,15 @@ STEPS = [
     Step("one prompt of 512", [(512, 512)]),
 ]
 PROMPTS = Step("4 prompts of 4,096", [(4096, 4096)] * 4)
+LOGGED = Path(__file__).with_name("logged_steps.jsonl")  # from `engine.py --steps`
+
+
+def logged_steps() -> Iterator[Step]:
+    for line in map(json.loads, LOGGED.read_text().splitlines()):
+        decodes = [length for queries, length in line["lengths"] if queries == 1]
+        others = [f"{q:,} over {length:,}" for q, length in line["lengths"] if q > 1]
+        parts = [*others, f"{len(decodes)} decodes over {span(decodes)}"] if decodes else others
+        yield Step(f"{line['workload']}: {', '.join(parts)}", line["lengths"])
 
 
 class Inputs:
@@ -114,16 +127,24 @@ def other_caches(step: Step) -> tuple[str, ...]:
     return step.name, f"{plain:.1f}", *(f"{it / plain:.2f}x" for it in others)
 
 
-def main() -> dict[str, float]:
-    gpu, rows, ratios = require_gpu(), [], []
-    for step in STEPS:
+def compare(title: str, steps: list[Step]) -> float:
+    """Print the table, and return its geometric mean."""
+    rows, ratios = [], []
+    for step in steps:
         ours, fa3, *flashinfer = beside_peers(step).values()
         ratios.append(min(fa3, *flashinfer) / ours)
         times = (f"{it:.1f}" for it in (ours, fa3, min(flashinfer)))
         rows.append((step.name, *times, f"{ratios[-1]:.2f}x"))
     headings = ("Queries over history", "us", "vLLM's FA3", "FlashInfer's best", "Over the best")
-    print_table(f"An engine's steps, {gpu}", headings, rows)
+    print_table(f"{title}, {require_gpu()}", headings, rows)
     print(f"\nGeometric mean {geometric_mean(ratios):.3f}x")
+    return geometric_mean(ratios)
+
+
+def main() -> dict[str, float]:
+    require_gpu()
+    mean = compare("An engine's steps", STEPS)
+    compare("Steps that vLLM made", [*logged_steps()])
     headings = ("Queries over history", "us", "Over an e4m3 cache", "With pages of 1")
     print_table("The time over other caches", headings, map(other_caches, [PROMPTS, *STEPS[:2]]))
-    return {"An engine's steps, beside the best of three": geometric_mean(ratios)}
+    return {"An engine's steps, beside the best of three": mean}
