@@ -164,12 +164,16 @@ def find_pages(
     return k, v
 
 
+def is_packed(kv: Spec | tuple[Spec, Spec], table: Spec | None) -> bool:
+    """Whether this is vLLM's cache, [pages, heads, tokens, 2 * D]."""
+    return isinstance(kv, Spec) and kv.rank == 4 and bool(table and table.rank != 4)
+
+
 def value_dim_of(kv: Spec | tuple[Spec, Spec], table: Spec | None) -> int:
     """Return V's head size from shapes alone, which have not been checked yet."""
     v = kv[-1] if isinstance(kv, tuple) else kv
     v.require(v.rank >= 3, "have heads and channels")
-    is_packed = v is kv and v.rank == 4 and table and table.rank != 4
-    return v.shape[-1] // 2 if is_packed else v.shape[-1]
+    return v.shape[-1] // 2 if is_packed(kv, table) else v.shape[-1]
 
 
 def _halves(kv: Spec | tuple[Spec, Spec], layout: str | None, is_linear: bool) -> tuple[Spec, Spec]:

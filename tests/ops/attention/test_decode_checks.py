@@ -135,6 +135,7 @@ def test_wrong_arguments_are_named(change, message):
         ({"k_scale": 0}, "k_scale must not be zero"),
         ({"rope": Rope(128, scaling=HALF_ROTARY)}, "rotates 64 of .* must be 64, not 128"),
         ({"rope": Rope(64, scaling=HALF_ROTARY)}, "qkv must be on a GPU"),
+        ({"kv_cache": zeros(3, 2, 16, 256), "layout": None, "out": zeros(2, 8, 128)}, "on a GPU"),
         ({"kv_cache": zeros(1, 2, 16, 2, 128).expand(3, -1, -1, -1, -1)}, "must not overlap"),
     ],
 )

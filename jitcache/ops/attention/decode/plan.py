@@ -11,7 +11,7 @@ from ...host.specs import Spec
 from ...host.structs import Filled
 from ...host.symbols import ceil_div, maximum, minimum
 from ..common import MAX_DRAFTS, attention_results
-from ..kv_cache import KvCache, find_cache
+from ..kv_cache import KvCache, find_cache, is_packed, value_dim_of
 from ..rope import NO_ROPE
 from .config import append_for
 from .table import PACKED_QKV, PARAMS, ROTARY_PARAMS, STRIDES
@@ -29,10 +29,12 @@ def decode_results(call: Call) -> list[Result]:
 
 
 def step_results(call: Call) -> list[Result]:
-    qkv, k = call.qkv, call.kv_cache[0] if isinstance(call.kv_cache, tuple) else call.kv_cache
+    qkv, kv = call.qkv, call.kv_cache
+    k = kv[0] if isinstance(kv, tuple) else kv
     qkv.require(qkv.rank == 2, "be [tokens, (heads + 2 * kv_heads) * head_dim]")
-    k.require(k.rank >= 4 and k.shape[-1] > 0, "have 4 or 5 dimensions")
-    kv_heads, head_dim = k.shape[-2 if call.layout == "NHD" else -3], k.shape[-1]
+    k.require(k.rank >= 4 and k.shape[-1] > 1, "have 4 or 5 dimensions")
+    tokens_first = call.layout == "NHD" and not is_packed(kv, call.page_table)
+    kv_heads, head_dim = k.shape[-2 if tokens_first else -3], value_dim_of(kv, call.page_table)
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     qkv.require(heads > 0, "have room for Q beside the cache's heads: is layout right?")
     return _results(call, (qkv.shape[0], heads, head_dim), qkv.dtype)
@@ -150,6 +152,7 @@ def _check_attention(call: Call, q: Spec, batch: _Batch) -> tuple[Build, Spec, d
     elif call.position_shift:
         raise UsageError("position_shift needs a rope")
     out, *stats = call.results()
+    out.require_shape(out.dtype, *q.shape)
     out.require_aligned_rows()
     for spec in stats:
         spec.require_contiguous(alignment=8)
