@@ -11,7 +11,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveInt, Val
 from ..errors import UsageError
 from ..ops.attention.kv_cache import require_page_size
 from ..ops.catalog import DEFAULT_ARCH, OPERATORS
-from ..ops.host import ModelShard
+from ..ops.host import AttentionLayer, ModelShard
 from ..ops.moe.formats import stored_format
 from ..variant import Variant
 from .reading import invalid, read_text
@@ -107,16 +107,25 @@ def _models(config: _Config, serving: Serving) -> Iterator[ModelShard]:
     for tp, dtype, kv_dtype in itertools.product(
         serving.tp or [1], dtypes, serving.kv_dtypes or ["auto"]
     ):
+        layers = tuple(
+            AttentionLayer(
+                *_shard(config.heads, config.all_kv_heads(), tp),
+                config.head_size(),
+                config.head_size(),
+                window=window,
+                softcap=bool(config.attn_logit_softcapping),
+                sinks=config.family == "gpt_oss",
+                alibi=config.alibi or config.family == "bloom",
+            )
+            for window in {False, bool(config.sliding_window) and config.use_sliding_window}
+        )
+        stored = config.expert_format()
         yield ModelShard(
+            "direct",
             dtype.lower(),
             kv_dtype.lower(),
-            *_shard(config.heads, config.all_kv_heads(), tp),
-            config.head_size(),
-            window=bool(config.sliding_window) and config.use_sliding_window,
-            softcap=bool(config.attn_logit_softcapping),
-            sinks=config.family == "gpt_oss",
-            alibi=config.alibi or config.family == "bloom",
-            expert_format=config.expert_format(),
+            layers,
+            experts={"format": stored} if stored else None,
             max_q=serving.max_q,
             context_parallel=serving.context_parallel,
         )

@@ -38,7 +38,8 @@ GEMMA = {"model_type": "gemma3_text", "hidden_size": 3840, "num_attention_heads"
 def test_shapes(config, tp, shape, write):
     parsed = model._parse(write("config.json", json.dumps(config)))
     (found,) = model._models(parsed, Serving(tp=[tp]))
-    assert (found.dtype, found.heads, found.kv_heads, found.head_dim) == ("bfloat16", *shape)
+    (layer,) = found.attention
+    assert (found.dtype, layer.heads, layer.kv_heads, layer.head_dim) == ("bfloat16", *shape)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from ..host.shipped import AMPERE_OR_LATER
 from ..host.specs import Spec
 from ..host.structs import DIVISOR, SCALE, divisor_fields, head_scale_fields
 from ..host.symbols import ceil_div
+from . import for_model
 from .common import CacheOrder
 from .kv_cache import HALF, PAIR, find_pages, half_fields
 
@@ -101,7 +102,7 @@ def _source_fields(x: Spec, dtype: str, tokens: int, pages: Spec, scale: Any) ->
     candidates=_candidates,
     required=("dtype",),
     fields=("kv_dtype",),
-    for_model=lambda model: [{"dtype": model.dtype, "kv_dtype": model.kv_dtype}],
+    for_model=for_model.append_rows,
 ).declare
 def append_kv(
     k: Tensor,

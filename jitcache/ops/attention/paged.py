@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, TypedDict, Unpack
 
-from ..host import Call, ModelShard, Operator, Problem, Result, out_dtype_of
+from ..host import Call, Operator, Result, out_dtype_of
 from ..host.checks import default_out_dtype
 from ..host.kinds import DType, Flag, Out, Pdl, Scale, Tensor, Tensors
+from . import for_model
 from .common import CacheOrder, LogitScale, Sinks, SoftCap, Stats, attention_results
 from .kv_cache import PAIR, find_cache, value_dim_of
 from .prefill import config
@@ -54,11 +55,6 @@ def _plan(call: Call) -> None:
     launch_attention(call, Operands(call.q, queries, cache, kv_lengths))
 
 
-def _model_rows(model: ModelShard) -> list[Problem]:
-    names = ("dtype", "kv_dtype", "head_dim", "softcap", "sinks", "alibi")
-    return [{name: getattr(model, name) for name in names}]
-
-
 @Operator(
     plan=_plan,
     results=_results,
@@ -66,7 +62,7 @@ def _model_rows(model: ModelShard) -> list[Problem]:
     variants=config.variants,
     required=config.REQUIRED,
     fields=config.TYPE_FIELDS,
-    for_model=_model_rows,
+    for_model=for_model.paged_rows,
 ).declare
 def paged_attention(
     q: Tensor,

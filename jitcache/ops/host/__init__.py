@@ -5,7 +5,8 @@ Declaring an operator needs no torch: only `eager`, and the modules that it alon
 
 from typing import TYPE_CHECKING, Any
 
-from .declaration import ModelShard, Operator, Problem, Result, out_dtype_of
+from .declaration import Operator, Problem, Result, out_dtype_of
+from .model import AttentionLayer, Latent, ModelShard
 from .shipped import Build, ShippedKernel
 
 if TYPE_CHECKING:
@@ -14,8 +15,10 @@ else:
     Call = Any
 
 __all__ = [
+    "AttentionLayer",
     "Build",
     "Call",
+    "Latent",
     "ModelShard",
     "Operator",
     "Problem",

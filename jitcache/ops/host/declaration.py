@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 from ...errors import UsageError, did_you_mean
 from .checks import switch
 from .kinds import Parameter, SecondResult, read_table
+from .model import ModelShard
 from .shipped import DEFAULT_ARCH, Build
 from .specs import Spec
 
@@ -37,24 +38,6 @@ def out_dtype_of(call: "Call", default: str) -> str:
     """Return the dtype that a call asks for, by `out_dtype` or by that of `out`."""
     out = call.out[0] if isinstance(call.out, tuple) and call.out else call.out
     return call.out_dtype or (out.dtype if isinstance(out, Spec) else default)
-
-
-@dataclass(frozen=True)
-class ModelShard:
-    """A model as one GPU serves it, for `prebuild --model`."""
-
-    dtype: str
-    kv_dtype: str  # "auto" for the same as `dtype`
-    heads: int  # on this GPU
-    kv_heads: int
-    head_dim: int
-    window: bool  # in some layers at least
-    softcap: bool
-    sinks: bool
-    alibi: bool
-    expert_format: str | None  # grouped_gemm's `format`; None for a model with no experts
-    max_q: int | None  # drafts for each request, where it speculates
-    context_parallel: bool
 
 
 @dataclass(eq=False, kw_only=True)

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Unpack
 
 from ...host import Operator
 from ...host.kinds import Tensor, Tensors
+from .. import for_model
 from ..kv_cache import PAIR
 from . import config, plan
 from .table import DecodeOptions, StepOptions
@@ -17,6 +18,7 @@ DECODE = Operator(
     variants=config.variants,
     required=config.REQUIRED,
     fields=config.FIELDS,
+    for_model=for_model.decode_rows,
 )
 
 
@@ -54,7 +56,7 @@ def decode_attention(
     variants=config.step_variants,
     required=config.REQUIRED,
     fields=config.FIELDS,
-    for_model=config.model_rows,
+    for_model=for_model.step_rows,
 ).declare
 def generation_step(
     qkv: Tensor,

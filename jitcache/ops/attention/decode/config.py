@@ -1,13 +1,13 @@
-"""Which variants of the decode kernels serve a problem, a manifest's row and a model."""
+"""Which variants of the decode kernels serve a problem and a manifest's row."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from ....errors import UsageError
-from ...host import Build, ModelShard, Problem, ShippedKernel
+from ...host import Build, Problem, ShippedKernel
 from ...host.checks import DTYPES_8BIT, DTYPES_16BIT, E4M3, dtype_among, integer, unless_auto
 from ...host.shipped import AMPERE_OR_LATER, feature_list
-from ..common import MAX_DRAFTS
+from ..common import DECODE_HEAD_DIMS, MAX_DRAFTS
 
 _CONFIG = "jc::decode::Config<{dtype}, {kv_dtype}, {out_dtype}, {head_dim}, {rows}, {features}>"
 
@@ -33,7 +33,6 @@ APPEND = ShippedKernel(
     constants={"block": "jc::decode::append_threads", "channels": "jc::decode::append_channels"},
 )
 
-HEAD_DIMS = range(32, 257, 16)
 MAX_BEAMS = 4
 
 # Batch size, lengths, layout and page size choose no variant.
@@ -46,7 +45,7 @@ def candidates(problem: Problem, arch: str) -> list[Build]:
     dtype = dtype_among("q's dtype", problem.get("dtype"), *DTYPES_16BIT)
     kv_dtype, out_dtype = (unless_auto(problem.get(it), dtype) for it in ("kv_dtype", "out_dtype"))
     head_dim: Any = problem.get("head_dim")
-    if head_dim not in HEAD_DIMS:
+    if head_dim not in DECODE_HEAD_DIMS:
         raise UsageError(f"head_dim must be a multiple of 16 from 32 to 256, not {head_dim!r}")
     features = _features(problem)
     params = {
@@ -97,20 +96,3 @@ def variants(row: Problem, arch: str) -> Iterator[Build]:
 def step_variants(row: Problem, arch: str) -> Iterator[Build]:
     yield from variants(row, arch)
     yield append_for(candidates(row, arch)[0])
-
-
-def model_rows(model: ModelShard) -> Iterator[Problem]:
-    if model.head_dim not in HEAD_DIMS:  # prefill serves its single tokens too
-        return
-    row = {
-        "dtype": model.dtype,
-        "kv_dtype": model.kv_dtype,
-        "head_dim": model.head_dim,
-        "group_size": model.heads // model.kv_heads,
-        "softcap": model.softcap,
-        "max_q": model.max_q,
-    }
-    for window in sorted({False, model.window}):
-        yield row | {"window": window, "sinks": model.sinks}
-        if model.context_parallel:  # the merge adds the sinks
-            yield row | {"window": window, "stats": True}

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Unpack
 
 from ...host import Operator
 from ...host.kinds import Tensor, Tensors
+from .. import for_model
 from ..kv_cache import PAIR
 from . import config, plan
 from .table import PrefillOptions
@@ -16,7 +17,7 @@ from .table import PrefillOptions
     variants=config.variants,
     required=config.REQUIRED,
     fields=config.FIELDS,
-    for_model=config.model_rows,
+    for_model=for_model.prefill_rows,
 ).declare
 def prefill_attention(
     q: Tensor,

@@ -1,9 +1,9 @@
-"""Which variant of the prefill kernel serves a problem, a manifest's row and a model."""
+"""Which variant of the prefill kernel serves a problem and a manifest's row."""
 
 from collections.abc import Iterator
 
 from ....errors import UsageError
-from ...host import Build, ModelShard, Problem, ShippedKernel
+from ...host import Build, Problem, ShippedKernel
 from ...host.checks import (
     DTYPES_8BIT,
     DTYPES_16BIT,
@@ -97,11 +97,3 @@ def variants(row: Problem, arch: str) -> Iterator[Build]:
     yield candidates(row, arch)[0]
     if "CustomMask" in row["features"]:
         yield Build(PACK_MASK, {})
-
-
-def model_rows(model: ModelShard) -> Iterator[Problem]:
-    row = {name: getattr(model, name) for name in ("dtype", "head_dim", "softcap", "alibi")}
-    for kv_dtype in ("auto", model.kv_dtype):  # a first chunk may skip the cache
-        yield row | {"kv_dtype": kv_dtype, "sinks": model.sinks}
-        if model.context_parallel:
-            yield row | {"kv_dtype": kv_dtype, "stats": True}

@@ -11,25 +11,23 @@ from typing import Any
 
 import torch
 
-from ..errors import UsageError
-from ..ops import decode_attention, pack_mask, prefill_attention
-from ..ops.attention.decode.config import HEAD_DIMS
-from ..runtime.torch_internals import assert_async
-
-NAME = "jitcache"
+from ...errors import UsageError
+from ...ops import decode_attention, pack_mask, prefill_attention
+from ...ops.attention.for_model import fits_decode
+from ...runtime.torch_internals import assert_async
+from .no_backward import without_backward
 
 _REFUSED = ("position_bias", "cu_seq_lens_q", "block_table", "indices", "block_indices", "sinks")
 
 _own_attention: dict[type, bool] = {}
 
 
-def register_transformers() -> None:
-    """Let transformers models take `attn_implementation="jitcache"`. See docs/transformers.md."""
+def register(name: str) -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     torch.compiler.assume_constant_result(_has_own_attention)  # no decorator: it imports Dynamo
-    AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, _make_mask)
+    AttentionInterface.register(name, _attend)
+    AttentionMaskInterface.register(name, _make_mask)
 
 
 def _make_mask(**request: Any) -> Any:
@@ -132,7 +130,7 @@ def _attend(
     elif mask.dtype == torch.int32 and mask.shape[:3] == (2, requests, 1):
         starts, lens = mask[:, :, 0, 0].contiguous().unbind()
         options["window"] = module.config.sliding_window if mask.shape[3] == 2 else None
-        if tokens == 1 and head_dim in HEAD_DIMS and head_dim == value.shape[3]:
+        if tokens == 1 and fits_decode(head_dim, value.shape[3]):
             out = decode_attention(q.squeeze(1), kv, lens, kv_starts=starts, **options).unsqueeze(1)
         else:
             out = prefill_attention(q, kv, kv_lens=lens, kv_starts=starts, **options)
@@ -145,20 +143,5 @@ def _attend(
             f"it is {mask.dtype} {list(mask.shape)}"
         )
     if needs_gradient:
-        out = _NoBackward.apply(out, query, key, value)  # type: ignore[no-untyped-call]
+        out = without_backward(out, query, key, value)
     return out, None
-
-
-class _NoBackward(torch.autograd.Function):
-    """Makes training fail, which would otherwise skip attention's gradients in silence."""
-
-    @staticmethod
-    def forward(ctx: Any, out: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
-        return out.view_as(out)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise UsageError(
-            "jitcache's attention has no backward pass: "
-            "train with another one, and compile under torch.no_grad()"
-        )
