@@ -10,7 +10,7 @@ from ..errors import Error, UsageError
 from ..ops.catalog import DEFAULT_ARCH, lacks_target
 from ..variant import Variant
 from .manifest import load_variants
-from .model import Serving, model_variants
+from .model import Gap, Serving, plan_model
 from .reading import read_text
 from .replay import is_record, replay
 
@@ -20,6 +20,8 @@ class Inputs:
     variants: list[Variant] = field(default_factory=list)
     skipped: list[Variant] = field(default_factory=list)  # operators, on targets they do not have
     faults: list[Error] = field(default_factory=list)  # lines of records that cannot be built
+    gaps: list[Gap] = field(default_factory=list)  # what is not served of the models
+    complete: bool = True  # false if, for its gaps, a model does not count as served
 
 
 def gather(
@@ -31,8 +33,11 @@ def gather(
 ) -> Inputs:
     """Return the distinct variants of all inputs. `archs`, if given, replace their own."""
     archs = [parse_arch(arch) for text in archs for arch in text.replace(";", ",").split(",")]
-    inputs = Inputs()
-    variants = [variant for path in models for variant in model_variants(path, serving, archs)]
+    plans = [plan_model(model, serving, archs) for model in models]
+    inputs = Inputs(
+        gaps=[gap for plan in plans for gap in plan.gaps], complete=all(it.complete for it in plans)
+    )
+    variants = [variant for plan in plans for variant in plan.variants]
     lookups = []
     for path in files:
         text = read_text(path, "manifest")
@@ -52,7 +57,7 @@ def gather(
     for variant in _distinct(variants):
         lacking = lacks_target(variant.template, variant.arch)
         (inputs.skipped if lacking else inputs.variants).append(variant)
-    if not inputs.variants and not inputs.faults:
+    if not inputs.variants and not inputs.faults and (inputs.skipped or not inputs.gaps):
         no_target = f"these operators have no kernel for that target; try {DEFAULT_ARCH}"
         why = no_target if inputs.skipped else "all is excluded"
         raise UsageError(f"there is nothing to build: {why}")

@@ -44,7 +44,10 @@ def prebuild(
         str | None, typer.Option(metavar="ADDRESS", help="Compile on this Dask cluster.")
     ] = None,
     source_root: SourceRoot = None,
-    model: Annotated[list[Path] | None, _for_model("A Hugging Face config.json")] = None,
+    model: Annotated[
+        list[Path] | None, _for_model("A config.json, its folder or its hub name")
+    ] = None,
+    engine: Annotated[list[str] | None, _for_model("transformers, vllm or direct")] = None,
     tp: Annotated[list[int] | None, _for_model("GPUs that the heads are split over", min=1)] = None,
     dtype: Annotated[list[str] | None, _for_model("Activations, if not the config's")] = None,
     kv_dtype: Annotated[list[str] | None, _for_model("The KV cache: auto, fp8 or int8")] = None,
@@ -59,6 +62,12 @@ def prebuild(
             "--context-parallel", help="GPUs share each history.", rich_help_panel="Models"
         ),
     ] = False,
+    allow_missing: Annotated[
+        bool,
+        typer.Option(
+            "--allow-missing", help="Succeed though a part is not served.", rich_help_panel="Models"
+        ),
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Compile the variants of manifests, records and models, and bundle them. Needs no GPU."""
@@ -66,13 +75,20 @@ def prebuild(
     from ..build.model import Serving
 
     serving = Serving(
-        tp or (), dtype or (), kv_dtype or (), page_size or (), max_q, context_parallel
+        tp or (),
+        dtype or (),
+        kv_dtype or (),
+        page_size or (),
+        max_q,
+        context_parallel,
+        engine or (),
     )
     if not files and not model:
         raise UsageError("name a manifest or a record, or pass --model")
-    if any(serving) and not model:
+    if (any(serving) or allow_missing) and not model:
         raise UsageError(
-            "--tp, --dtype, --kv-dtype, --page-size, --max-q and --context-parallel go with --model"
+            "--engine, --tp, --dtype, --kv-dtype, --page-size, --max-q, --context-parallel and "
+            "--allow-missing go with --model"
         )
     if check and scheduler is not None:
         raise UsageError("--check builds nothing, so it takes no --scheduler")
@@ -83,6 +99,9 @@ def prebuild(
         say(f"note: {name} has no kernel for {target}, and is left out there", stderr=True)
     for fault in inputs.faults:
         print_error(fault)
+    inputs.complete |= allow_missing
+    for gap in inputs.gaps:
+        say(f"{'note' if inputs.complete else 'error'}: not served: {gap}", stderr=True)
     if check:
         _check(inputs, bundle, as_json)
     else:
@@ -133,7 +152,7 @@ def _build(
             say(f"note: {bundled.warning}", stderr=True)
             facts["kept"] = len(bundled.kept)
     facts |= {} if scheduler is None else {"by_cluster": outcome.by_workers}
-    finish(facts, summary, as_json, failed=bool(failures))
+    _finish(inputs, facts, summary, as_json)
 
 
 def _check(inputs: "Inputs", bundle: Path | None, as_json: bool) -> None:
@@ -148,4 +167,12 @@ def _check(inputs: "Inputs", bundle: Path | None, as_json: bool) -> None:
     summary = f"{current} current, {len(failures)} not, in {tiers}"
     summary += f", which holds {unlisted} more" if unlisted else ""
     text = "\n".join([*map(verdict_text, wrong), summary])
-    finish({**counts, "failures": failures}, text, as_json, failed=bool(failures))
+    _finish(inputs, {**counts, "failures": failures}, text, as_json)
+
+
+def _finish(inputs: "Inputs", facts: dict[str, Any], text: str, as_json: bool) -> None:
+    if inputs.gaps:
+        facts["missing"] = [gap._asdict() for gap in inputs.gaps]
+        parts = dict.fromkeys(f"{gap.part} in {gap.engine}" for gap in inputs.gaps)
+        text += f"; not served: {', '.join(parts)}"
+    finish(facts, text, as_json, failed=bool(facts["failures"]) or not inputs.complete)

@@ -29,12 +29,13 @@ def prefill_rows(model: ModelShard) -> Iterator[Problem]:
 
 def decode_rows(model: ModelShard) -> Iterator[Problem]:
     if model.engine == "transformers":
-        yield from (_decode_row(model, layer) for layer in _decoding(model))
+        # The adapter turns a window into a later start, and any layer may get a single query.
+        yield from (_decode_row(model, layer) | {"window": False} for layer in _decoding(model))
 
 
 def step_rows(model: ModelShard) -> Iterator[Problem]:
     if model.engine == "direct":
-        for layer in _decoding(model):
+        for layer in filter(lambda it: it.cached, _decoding(model)):
             row = _decode_row(model, layer) | {"kv_dtype": model.kv_dtype, "max_q": model.max_q}
             yield row
             if model.context_parallel:
@@ -52,7 +53,7 @@ def append_rows(model: ModelShard) -> Iterator[Problem]:
 
 
 def _decoding(model: ModelShard) -> list[AttentionLayer]:
-    return [it for it in model.attention if it.cached and fits_decode(it.head_dim, it.value_dim)]
+    return [it for it in model.attention if fits_decode(it.head_dim, it.value_dim)]
 
 
 def _paged(model: ModelShard) -> list[AttentionLayer]:

@@ -1,0 +1,1 @@
+"""Small models of every architecture, and the operators' references to run them on."""
