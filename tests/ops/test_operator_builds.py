@@ -21,9 +21,11 @@ ROWS = {
         {"dtype": "float16", "head_dim": 256, "group_size": 32},
         LLAMA | {"kv_dtype": "e4m3", "head_dim": 256, "group_size": 32},
         LLAMA | {"kv_dtype": "e4m3", "head_dim": 80},
+        LLAMA | {"head_dim": 512, "group_size": 8},
+        LLAMA | {"kv_dtype": "e4m3", "head_dim": 512, "group_size": 16},
     ],
     "prefill_attention": [
-        *({"dtype": "bfloat16", "head_dim": size} for size in (64, 128, 256)),
+        *({"dtype": "bfloat16", "head_dim": size} for size in (64, 128, 256, 512)),
         {"dtype": "bfloat16", "head_dim": 192, "value_dim": 128},
         {"dtype": "bfloat16", "head_dim": 128, **SCORE_FEATURES},
         {"dtype": "float16", "kv_dtype": "int8", "head_dim": 72},
@@ -46,6 +48,7 @@ ROWS = {
         {"dtype": "bfloat16", "kv_dtype": "e4m3", "head_dim": 128},
         {"dtype": "bfloat16", "kv_dtype": "e4m3", "head_dim": 256, "softcap": True},
         {"dtype": "bfloat16", "head_dim": 64, "sinks": True},
+        {"dtype": "bfloat16", "kv_dtype": "e4m3", "head_dim": 512},
     ],
     "quantize_blocks": [{"dtype": "float16", "out_dtype": "int8"}],
     "quantize_fp8": [{"dtype": "float16"}],
@@ -74,6 +77,7 @@ def test_other_architectures_build(arch):
     cubins = [
         *compile_all("generation_step", LLAMA | {"kv_dtype": "e4m3", "out_dtype": "e4m3"}, arch),
         *compile_all("decode_attention", widest, arch),
+        *compile_all("decode_attention", widest | {"head_dim": 512}, arch),
         *compile_all("helix_merge", {"dtype": "bfloat16"}, arch),
         *compile_all("prepare_tree_mask", {}, arch),
     ]

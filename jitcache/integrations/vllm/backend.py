@@ -44,7 +44,7 @@ class JitcacheBackend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size in range(32, 257, 8)
+        return head_size in (*range(32, 257, 8), 512)
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:

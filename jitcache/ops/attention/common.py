@@ -6,7 +6,7 @@ from ..host.declaration import Result
 from ..host.kinds import Dense, Factor, Feature, Positive, SecondResult, Tensor
 
 MAX_DRAFTS = 64
-DECODE_HEAD_DIMS = range(32, 257, 16)
+DECODE_HEAD_DIMS = (*range(32, 257, 16), 512)
 
 PerRequest = Annotated[Tensor, Dense("int32", "requests")]
 PerHead = Annotated[Tensor, Dense("float32", "heads")]

@@ -37,7 +37,9 @@ struct Config {
 
   static constexpr bool large_shared = block_shared_bytes > 200 * 1024;
   static constexpr int tile_tokens =
-      token_bytes <= 128 ? 128 : token_bytes <= 256 || large_shared ? 64 : 32;
+      token_bytes <= 128   ? 128
+      : token_bytes <= 256 ? 64
+                           : (large_shared ? 64 : 32) / ceil_div(token_bytes, 512);
   using Tile = SwizzledTile<Cached, tile_tokens, head_dim>;
 
   // Just enough in flight to saturate memory: more measures slower.
@@ -46,12 +48,15 @@ struct Config {
 
   // A row is one query head of one new token. A consumer warp has one or two tiles of 8 rows, as
   // its registers allow. `row_warps` divide the rows, and `kv_warps` a KV tile's tokens.
+  // `channel_warps` divide the result's channels, and each computes all of their scores.
   static constexpr int rows = Rows;
   static constexpr int row_tiles = rows > 8 && head_dim <= 128 && !position_shift ? 2 : 1;
   static constexpr int row_warps = rows / (8 * row_tiles);
-  static constexpr int kv_warps = clamp(4 / row_warps, 1, tile_tokens / 16);
+  static constexpr int channel_warps = ceil_div(head_dim, 256);
+  static constexpr int kv_warps = clamp(4 / (row_warps * channel_warps), 1, tile_tokens / 16);
+  static constexpr int warp_fragments = fragments / channel_warps;  // of the result
   static constexpr int warp_tokens = tile_tokens / kv_warps;
-  static constexpr int consumer_warps = row_warps * kv_warps;
+  static constexpr int consumer_warps = row_warps * channel_warps * kv_warps;
   static constexpr int consumer_threads = consumer_warps * warp_size;
 
   // Beams are gathered token by token, which is too fine for TMA.
@@ -63,6 +68,9 @@ struct Config {
   static_assert(cache_8bit || same_type<Cached, Activation>, "a 16-bit cache has Q's type");
   static_assert(head_dim % 16 == 0, "an MMA takes 16 channels at a time");
   static_assert(row_warps == 1 || row_warps == 2 || row_warps == 4, "1, 2 or 4 warps divide Rows");
+  static_assert(spans % channel_warps == 0, "the warps must divide the channels evenly");
+
+  static INLINE int channel_warp() { return threadIdx.x / warp_size / kv_warps % channel_warps; }
 };
 
 template <class C>

@@ -11,7 +11,7 @@ namespace jc::decode {
 template <class C>
 INLINE void consume(const typename C::Arguments& params, Column<C> column, Schedule<C>& schedule,
                     Shared<C>& shared, int warp) {
-  const int first_row = warp / C::kv_warps * 8 * C::row_tiles;
+  const int first_row = warp / (C::kv_warps * C::channel_warps) * 8 * C::row_tiles;
   const int kv_warp = warp % C::kv_warps, first_slot = kv_warp * C::warp_tokens;
   const float scale = params.scale.get() * params.k_scale.get();
   const float out_scale = params.v_scale.get() * params.out_scale.get();

@@ -58,9 +58,11 @@ INLINE void for_each_value_fragment(const typename C::Tile& v, int first, SlotRa
     return (range.holds(slot) ? 0xffffu : 0) | (range.holds(slot + 1) ? 0xffff0000 : 0);
   };
   const u32 early = keep(fragment_column()), late = keep(fragment_column() + 8);
+  constexpr int spans = C::spans / C::channel_warps;
+  const u32 to_own_channels = C::channel_warp() * (sizeof(v.bytes) / C::channel_warps);
 #pragma unroll
-  for (int span = 0; span < C::spans; ++span) {
-    Fragment16x16 raw = load_fragment_transposed(span_address(v, first, span));
+  for (int span = 0; span < spans; ++span) {
+    Fragment16x16 raw = load_fragment_transposed(span_address(v, first, span) + to_own_channels);
     raw = {raw.x & early, raw.y & early, raw.z & late, raw.w & late};
     if constexpr (C::cache_8bit) {
       // A register holds two channels of two tokens, token by token; regroup it by channel.

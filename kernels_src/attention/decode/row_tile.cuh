@@ -51,11 +51,12 @@ class RowTile {
     for (int r = 0; r < 2; ++r) {
       PartialRow<C>& partial = partials[fragment_column() + r];
       softmax[r].sum = sum_of_lanes<4, warp_size>(softmax[r].sum);
-      if (fragment_row() == 0) partial.softmax = softmax[r];
+      if (fragment_row() + C::channel_warp() == 0) partial.softmax = softmax[r];
+      float* values = partial.values + C::channel_warp() * C::warp_fragments * 16;
 #pragma unroll
-      for (int f = 0; f < C::fragments; ++f) {
-        partial.values[value_channel<C>(f, 0)] = output[f][r];
-        partial.values[value_channel<C>(f, 1)] = output[f][2 + r];
+      for (int f = 0; f < C::warp_fragments; ++f) {
+        values[value_channel<C>(f, 0)] = output[f][r];
+        values[value_channel<C>(f, 1)] = output[f][2 + r];
       }
     }
   }
@@ -63,7 +64,7 @@ class RowTile {
  private:
   // The maxima are the rows'. The sums are this lane's part, until `store` adds them up.
   OnlineSoftmax softmax[2] = {OnlineSoftmax::empty(), OnlineSoftmax::empty()};
-  float output[C::fragments][4] = {};
+  float output[C::warp_fragments][4] = {};
 };
 
 }  // namespace jc::decode

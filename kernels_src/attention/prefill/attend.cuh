@@ -44,11 +44,11 @@ class Consumer {
       wait_for_turn();
       pass_turn();
       shared.k_rings.ready.wait(k_at);
-      shared.k_rings.ready.release(k_at.next());
+      shared.k_rings.release(k_at.next());
       shared.v_rings.ready.wait(v_at);
-      shared.v_rings.ready.release(v_at.next());
+      shared.v_rings.release(v_at.next());
     }
-    shared.work_ring.release(shared.work_ring.after(tiles_done++));
+    shared.release_work_tile(tiles_done++);
   }
 
   INLINE void attend_while_there_are_rows() {
@@ -67,7 +67,7 @@ class Consumer {
 #pragma unroll 1
       for (; key >= first_key; add = true) step(add);
       const RowSoftmax<C> finished = rows;
-      const auto finished_at = shared.work_ring.after(tiles_done++);
+      const u32 finished_tile = tiles_done++;
       const bool more = group < warpgroups_of_next_tile();
       if (more) {
         start_work_tile();
@@ -76,8 +76,8 @@ class Consumer {
         start_values(add);
         finish_values();
       }
-      Epilogue<C>(params, shared.work_tiles[finished_at.stage], finished, acc).run();
-      shared.work_ring.release(finished_at);
+      Epilogue<C>(params, shared.work_tile(finished_tile), finished, acc).run();
+      shared.release_work_tile(finished_tile);
       if (!more) return;
       if constexpr (C::fp8_weights) {
         clear_acc();
@@ -92,7 +92,7 @@ class Consumer {
     first_key = uniform(work.first_key);
     logits.start(work);
     // Unused rows are made zeros: power limits the clock, and zeros take little.
-    const bool used[] = {own_row() < work.rows, own_row() + 8 < work.rows};
+    const bool used[] = {C::row() < work.rows, C::row() + 8 < work.rows};
     rows = RowSoftmax<C>(used);
 
     shared.q_ring.wait(q_at);
@@ -148,7 +148,7 @@ class Consumer {
   INLINE void start_scores() {
     logits.prefetch_mask(key);
     shared.k_rings.ready.wait(k_at);
-    const Descriptor queries(shared.q[q_at.stage], group * warpgroup_rows);
+    const Descriptor queries(shared.q[q_at.stage], group * warpgroup_rows % C::tile_q);
     const Descriptor keys(shared.k.tiles[k_at.stage]);
     wgmma_fence();
 #pragma unroll
@@ -162,7 +162,7 @@ class Consumer {
   INLINE void finish_scores() {
     wgmma_wait<Pending>(scores());
     if constexpr (C::block_scales) scales = shared.k_rings.scales[k_at.stage];
-    shared.k_rings.ready.release(k_at.next());
+    shared.k_rings.release(k_at.next());
     if (!C::q_in_registers && key == first_key) shared.q_ring.release(q_at.next());
     if constexpr (C::integer_scores)
 #pragma unroll
@@ -177,7 +177,8 @@ class Consumer {
 
   INLINE void start_values(bool add) {
     shared.v_rings.ready.wait(v_at);
-    const Descriptor values(shared.v.tiles[v_at.stage]);
+    constexpr int own_slabs = C::divides_channels ? C::V::Tile::slabs / C::consumers : 0;
+    const Descriptor values(shared.v.tiles[v_at.stage], group * own_slabs * C::tile_kv);
     if constexpr (!C::fp8_weights) fence_registers(acc);
     wgmma_fence();
 #pragma unroll
@@ -190,10 +191,10 @@ class Consumer {
 
   INLINE void finish_values() {
     wgmma_wait<0>(products());
-    shared.v_rings.ready.release(v_at.next());
+    shared.v_rings.release(v_at.next());
     if constexpr (C::fp8_weights)
 #pragma unroll
-      for (int i = 0; i < C::V::channels / 2; ++i)
+      for (int i = 0; i < C::own_channels / 2; ++i)
         acc[i] = acc[i] * pending_rescale.factors[row_half_of(i)] + tile_acc[i];
   }
 
@@ -201,12 +202,12 @@ class Consumer {
     if constexpr (C::fp8_weights) pending_rescale = by;
     else if (by.needed)
 #pragma unroll
-      for (int i = 0; i < C::V::channels / 2; ++i) acc[i] *= by.factors[row_half_of(i)];
+      for (int i = 0; i < C::own_channels / 2; ++i) acc[i] *= by.factors[row_half_of(i)];
   }
 
   INLINE void clear_acc() {
 #pragma unroll
-    for (int i = 0; i < C::V::channels / 2; ++i) acc[i] = 0;
+    for (int i = 0; i < C::own_channels / 2; ++i) acc[i] = 0;
     fence_registers(acc);
   }
 

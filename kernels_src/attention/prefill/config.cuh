@@ -44,7 +44,11 @@ struct Config {
   using Output = Output_;
   static constexpr int value_dim = ValueDim;
   static constexpr int consumers = Consumers;  // warpgroups
-  static constexpr int tile_q = consumers * warpgroup_rows, tile_kv = TileKv;
+  // A warpgroup's registers hold 256 channels of the result. With more, the warpgroups divide the
+  // channels in place of the rows, and each computes all of the scores.
+  static constexpr bool divides_channels = ValueDim > 256;
+  static constexpr int tile_q = (divides_channels ? 1 : consumers) * warpgroup_rows;
+  static constexpr int tile_kv = TileKv;
   static constexpr int consumer_threads = consumers * warpgroup_threads;
 
   // A custom mask and block scales are laid out for tiles of one head.
@@ -70,8 +74,9 @@ struct Config {
   static constexpr int score_steps = ceil_div(HeadDim * sizeof(Query), 32);
   static constexpr int value_steps = tile_kv * sizeof(typename V::Operand) / 32;
 
+  static constexpr int own_channels = V::channels / (divides_channels ? consumers : 1);
   static constexpr int acc_registers =
-      tile_kv / 2 + 4 * value_steps + (1 + fp8_weights) * V::channels / 2;
+      tile_kv / 2 + 4 * value_steps + (1 + fp8_weights) * own_channels / 2;
   static constexpr int other_registers =
       40 + 16 * (softcap || alibi || custom_mask || block_scales) + 32 * integer_scores;
 
@@ -102,7 +107,15 @@ struct Config {
 
   static_assert(consumers == 2 || consumers == 3, "registers are divided for 2 or 3 consumers");
   static_assert(spare >= 0, "Q and two stages of K and V must fit in shared memory");
-  static_assert(!custom_mask || tile_kv % 64 == 0, "a packed mask has tiles of 64 keys");
+  static_assert(!custom_mask || tile_kv % 64 == 0 || tile_kv == 32, "a mask has tiles of 64 keys");
+  static_assert(!divides_channels || ValueDim == 256 * consumers, "each takes 256 channels");
+
+  // Where a consumer thread's first accumulator lies in the work tile's result.
+  static INLINE int row() { return divides_channels ? own_row() % warpgroup_rows : own_row(); }
+
+  static INLINE int first_channel() {
+    return divides_channels ? threadIdx.x / warpgroup_threads * own_channels : 0;
+  }
 };
 
 enum Queue { memory_bound, compute_bound };
@@ -184,9 +197,14 @@ struct Rings {
   Pipeline<Buffers<C, H>::copy_stages> copied;
   TileScales scales[C::stages];  // they travel with K
 
-  INLINE void init(int converter_warps) {
-    ready.init(1, 4 * C::consumers);
-    copied.init(1, converter_warps);
+  // Block scales are read by every lane, and a gather is written by every lane.
+  INLINE void init(int converter_warps, bool gathered) {
+    ready.init(1, C::block_scales ? C::consumer_threads : 4 * C::consumers);
+    copied.init(gathered ? warp_size : 1, converter_warps * warp_size);
+  }
+
+  INLINE void release(typename Pipeline<C::stages>::Cursor at) {
+    ready.release(at, C::block_scales);
   }
 };
 
@@ -205,17 +223,19 @@ struct Shared {
   Progress progress;
   uint4 zeros;  // stands in for Q's unused rows
 
-  INLINE void init() {
+  INLINE void init(bool gathered) {
     zeros = {};
     q_ring.init(1, 4 * C::consumers);
-    k_rings.init(converter_warps<C, false>);
-    v_rings.init(converter_warps<C, true>);
+    k_rings.init(converter_warps<C, false>, gathered);
+    v_rings.init(converter_warps<C, true>, gathered);
     work_wanted.init(1);
-    work_ring.init(1, C::threads / warp_size - 1);  // all but the warp that schedules
+    work_ring.init(warp_size, C::threads - warp_size);  // one warp schedules, and the others read
   }
 
   // The block's work tiles are numbered from 0.
   INLINE WorkTile& work_tile(u32 number) { return work_tiles[work_ring.after(number).stage]; }
+
+  INLINE void release_work_tile(u32 number) { work_ring.release(work_ring.after(number), true); }
 
   template <class Visit>
   INLINE void for_each_work_tile(Visit visit) {
@@ -224,7 +244,7 @@ struct Shared {
       work_ring.wait(at);
       if (!work_tiles[at.stage].warpgroups) return;
       visit(work_tiles[at.stage], number);
-      work_ring.release(at);
+      release_work_tile(number);
     }
   }
 };

@@ -38,7 +38,7 @@ class Converter {
       clear(tile, work, key);
     }
     fence_proxy_async();
-    rings.copied.release(from);
+    rings.copied.release(from, true);
     sync();
     if (thread() == 0) rings.ready.full[to.stage].arrive();
   }

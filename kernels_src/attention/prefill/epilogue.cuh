@@ -7,7 +7,7 @@
 namespace jc::prefill {
 
 template <class C>
-using Accumulators = float[C::V::channels / 2];
+using Accumulators = float[C::own_channels / 2];
 
 template <class C>
 class Epilogue {
@@ -29,16 +29,18 @@ class Epilogue {
     OnlineSoftmax total;
   };
 
+  static INLINE bool leads_row() { return C::first_channel() + fragment_column() == 0; }
+
   template <class Visit>
   INLINE void for_each_row(Visit visit) const {
     Row rows[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const TileRow<C> place(params, own_row() + 8 * r);
+      const TileRow<C> place(params, C::row() + 8 * r);
       const int query = work.first_query + place.query;
       const bool padding = query >= work.q.length;
       const OnlineSoftmax total = softmax.total(r);
-      rows[r] = {r, query, work.head + place.head, own_row() + 8 * r < work.rows, padding,
+      rows[r] = {r, query, work.head + place.head, C::row() + 8 * r < work.rows, padding,
                  padding ? OnlineSoftmax::empty() : total};
     }
     visit(rows[0]);
@@ -50,11 +52,11 @@ class Epilogue {
     auto* partials = static_cast<PartialRow<C>*>(params.partials) + work.first_partial;
     auto& partial = partials[(row.query * params.heads + row.head) * work.parts];
 #pragma unroll
-    for (int first = 0; first < C::V::channels; first += 16) {
+    for (int first = 0; first < C::own_channels; first += 16) {
       const auto own = [&](int i) {
         return row.padding ? 0 : acc[first / 2 + 2 * row.half + i] * scale;
       };
-      float* values = partial.values + first;
+      float* values = partial.values + C::first_channel() + first;
       if constexpr (C::fp8_weights) {
         reinterpret_cast<float4*>(values)[lane_id() % 4] = {own(0), own(4), own(1), own(5)};
       } else {
@@ -62,7 +64,7 @@ class Epilogue {
         reinterpret_cast<float2*>(values + 8)[lane_id() % 4] = {own(4), own(5)};
       }
     }
-    if (fragment_column() == 0) partial.softmax = row.total;
+    if (leads_row()) partial.softmax = row.total;
   }
 
   // Of each 16 channels a lane stores four neighbours, so that a row's lanes fill a sector. With
@@ -70,12 +72,12 @@ class Epilogue {
   INLINE void store_output(const Row& row) const {
     using Two = Pair<typename C::Output>;
     using Four = jc::Four<typename C::Output>;
-    constexpr int groups = C::V::channels / 16;
+    constexpr int groups = C::own_channels / 16;
     const OutputRow<C> out{params, work.q.row, work.q.start + row.query, row.head};
     const float factor = scale * out.normaliser(row.total);
     const int lane = lane_id() % 4;
     const int channel = C::fp8_weights ? 4 * lane : lane % 2 * 8 + lane / 2 * 4;
-    Four* first = reinterpret_cast<Four*>(out.address() + channel);
+    Four* first = reinterpret_cast<Four*>(out.address() + C::first_channel() + channel);
 
     // All trades come before the first store, so that their latencies overlap.
     Four fours[groups];
@@ -101,7 +103,7 @@ class Epilogue {
     };
     if (row.exists) store([&](int i) { return fours[i]; });
     if (row.exists && row.padding) store([](int) { return Four{}; });  // rare, so it comes after
-    if (C::stats && row.exists && fragment_column() == 0) out.store_statistics(row.total);
+    if (C::stats && row.exists && leads_row()) out.store_statistics(row.total);
   }
 
   const Params& params;

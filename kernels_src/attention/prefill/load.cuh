@@ -121,9 +121,7 @@ class Loader {
           }
         }
       }
-      landed.expect_copies();
-      __syncwarp();
-      if (lane_id() == 0) landed.arrive();
+      landed.arrive_after_copies();
     }
   }
 

@@ -15,35 +15,36 @@ class LogitTransform {
   INLINE void start(const WorkTile& work) {
     first_position = uniform(work.first_position);
     kv_len = uniform(work.valid_end);
-    const int warp_row = own_row() - fragment_row();
+    const int warp_row = C::row() - fragment_row();
     unmasked_from = uniform(params.band.begin(position_of(warp_row + 15)));
     unmasked_until = uniform(params.band.end(position_of(warp_row), kv_len) - C::tile_kv);
     factor = work.logit_scale;
     if constexpr (C::alibi)
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const TileRow<C> row(params, own_row() + 8 * r);
+        const TileRow<C> row(params, C::row() + 8 * r);
         slopes[r] = params.slope_of(work.head + row.head) * log2_e;
       }
     if constexpr (C::block_scales) {
       const int head = work.request * params.heads + work.head;
-      factor *= params.q_scale.of_block(head, work.first_query + own_row());
+      factor *= params.q_scale.of_block(head, work.first_query + C::row());
     }
     factor = uniform(factor);
     if constexpr (C::custom_mask)
-      mask_row = u32(params.mask_rows[work.request] + work.first_query + own_row()) / 64;
+      mask_row = u32(params.mask_rows[work.request] + work.first_query + C::row()) / 64;
   }
 
   // Starts the loads that `apply` needs, so that they overlap the dot products.
   INLINE void prefetch_mask(int key) {
     if constexpr (C::custom_mask)
 #pragma unroll
-      for (int w = 0; w < count / 32; ++w) {
+      for (int w = 0; w < ceil_div(count, 32); ++w) {
         const int column = key / 64 + w;
         const i64 tile = i64(mask_row) * params.mask_width + column;
         const bool exists = mask_row < params.mask_height && column < params.mask_width;
         const u32 thread = threadIdx.x % warpgroup_threads;
         mask[w] = exists ? params.mask[tile * warpgroup_threads + thread] : 0;
+        if constexpr (C::tile_kv < 64) mask[w] >>= key % 64 / 2;
       }
   }
 
@@ -58,8 +59,8 @@ class LogitTransform {
     }
     if constexpr (C::alibi) {
       const int column = key + fragment_column();
-      const float bias[] = {slope(0) * (column - position_of(own_row())),
-                            slope(1) * (column - position_of(own_row() + 8))};
+      const float bias[] = {slope(0) * (column - position_of(C::row())),
+                            slope(1) * (column - position_of(C::row() + 8))};
       each(x, [&](float value, int i) {
         return value * scale + (slope(row_half_of(i)) * column_of(i) + bias[row_half_of(i)]);
       });
@@ -82,7 +83,7 @@ class LogitTransform {
   // Most tiles need none of this, and pass it in one branch.
   INLINE void flip_and_mask(float (&x)[count], int key, bool negative) const {
     const int column = key + fragment_column();
-    const int row = opaque(own_row());
+    const int row = opaque(C::row());
     const int positions[] = {position_of(row), position_of(row + 8)};
     u32 seen[] = {below(params.band.end(positions[0], kv_len) - column),
                   below(params.band.end(positions[1], kv_len) - column)};

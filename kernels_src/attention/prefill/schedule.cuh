@@ -105,7 +105,8 @@ class Scheduler {
     work.rows = queries * params.pack.value;
     // A decode, for one, has rows only for the first warpgroup. The tiles of a split request all
     // keep one pace, so that they find each other's keys in L2.
-    work.warpgroups = q_tiles > 1 && parts > 1 ? C::consumers : ceil_div(work.rows, warpgroup_rows);
+    const bool takes_all = C::divides_channels || (q_tiles > 1 && parts > 1);
+    work.warpgroups = takes_all ? C::consumers : ceil_div(work.rows, warpgroup_rows);
     work.first_position = request.position_of(work.first_query);
 
     KeyTiles keys = request.keys_of(params, q_tile);
@@ -149,7 +150,7 @@ INLINE bool schedule_next(const Params& params, Shared<C>& shared) {
   Barrier& described = shared.work_ring.acquire(at);
   const bool found =
       Scheduler<C>(params, shared.balance, shared.progress).next(shared.work_tiles[at.stage]);
-  described.arrive_if(lane_id() == 0);
+  described.arrive();
   if (!found && lane_id() == 0 && !shared.balance.splits()) leave(*params.counters);
   return __any_sync(whole_warp, found);  // the vote tells ptxas that this is uniform
 }

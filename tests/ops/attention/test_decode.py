@@ -18,7 +18,7 @@ BOTH_CACHES = pytest.mark.parametrize("kv_dtype", [None, E4M3], ids=["same", "e4
 
 
 @pytest.mark.parametrize(("dtype", "kv_dtype"), TYPES, ids=str)
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("head_dim", [64, 128, 256, 512])
 @pytest.mark.parametrize("group", [1, 12, 32])
 def test_types_and_sizes(dtype, kv_dtype, head_dim, group):
     run(make_case(AWKWARD, (2 * group, 2), head_dim, dtype, kv_dtype))

@@ -18,6 +18,8 @@ LLAMA = {"dtype": "bfloat16", "head_dim": 128, "group_size": 4}
         ({"dtype": torch.half, "kv_dtype": torch.int8, "window": 4096, "page_size": 256}, None),
         ({"arch": "sm_75"}, "needs sm_80 or later, not sm_75"),
         ({"head_dim": 72}, "multiple of 16"),
+        ({"head_dim": 512}, None),
+        ({"head_dim": 512, "cyclic_window": 64, "position_shift": True}, "at most 256, not 512"),
         ({"kv_dtype": "e5m2"}, "must be bfloat16, int8 or float8_e4m3fn"),
         ({"page_size": 24}, "power of two"),
         ({"max_q": 65}, "max_q must be an integer from 1 to 64"),

@@ -64,7 +64,7 @@ def test_without_tma(layout, kv_dtype, as_ampere):
 SWEEP = {
     "dtype": [torch.half, torch.bfloat16],
     "kv_dtype": [None, E4M3, torch.int8],
-    "head_dim": [32, 64, 80, 128, 208, 256],
+    "head_dim": [32, 64, 80, 128, 208, 256, 512],
     "heads": [(2, 2), (15, 3), (16, 1), (32, 1)],
     "layout": LAYOUTS,
     "page": [8, 32, 256],
@@ -86,6 +86,8 @@ SWEEP = {
 
 def allowed(row):
     if not row["cyclic_window"] and (row["sink_tokens"] or row["position_shift"]):
+        return False
+    if row["position_shift"] and row["head_dim"] > 256:
         return False
     return row["beams"] == 1 or not (row["drafts"] or row["cyclic_window"])
 

@@ -84,7 +84,7 @@ def test_group_sizes(heads):
 
 
 @pytest.mark.parametrize("types", ["bf16", "bf16 over e4m3", "e4m3"])
-@pytest.mark.parametrize("head_dim", [32, 72, 128, 256])
+@pytest.mark.parametrize("head_dim", [32, 72, 128, 256, 512])
 @pytest.mark.parametrize("page", [1, 4])
 def test_small_pages(page, head_dim, types):
     run(step("short", types, head_dim=head_dim, page=page, window=200), paged)
@@ -93,7 +93,7 @@ def test_small_pages(page, head_dim, types):
 SWEEP = {
     "batch": ["short", "mixed", "many and one long"],
     "types": list(TYPES),
-    "head_dim": [64, 128, 256],
+    "head_dim": [64, 128, 256, 512],
     "heads": [(2, 2), (5, 1), (8, 2)],
     "layout": PAGED,
     "page": [1, 2, 16, 256],

@@ -58,7 +58,7 @@ def test_alone(feature, types):
 
 
 @pytest.mark.parametrize("types", ["fp16", "e4m3", "bf16 over e4m3"])
-@pytest.mark.parametrize("head_dim", [32, 40, 64, 72, 80, 96, 128, 160, 192, 256])
+@pytest.mark.parametrize("head_dim", [32, 40, 64, 72, 80, 96, 128, 160, 192, 256, 512])
 def test_head_sizes(head_dim, types):
     run(make_case(head_dim=head_dim, dtypes=TYPES[types], layout="NHD", page=32))
 
@@ -77,7 +77,7 @@ def test_block_scales(types, block_size):
 
 SWEEP = {
     "types": list(TYPES),
-    "head_dim": [40, 64, 128, 160, 256],
+    "head_dim": [40, 64, 128, 160, 256, 512],
     "heads": [(2, 2), (5, 1)],
     "layout": LAYOUTS,
     "page": [1, 8, 64, 256],

@@ -38,6 +38,7 @@ class Answer(NamedTuple):
     prompt: list
     generated: list
     log_probabilities: list  # a row of the whole vocabulary for each generated token
+    cached: int  # the prompt's tokens that the prefix cache had
 
 
 class Served(NamedTuple):
@@ -105,5 +106,5 @@ def _generate(llm, prompts, vocabulary):
     for prompt, result in zip(prompts, results, strict=True):
         (output,) = result.outputs
         rows = [[row[token].logprob for token in range(vocabulary)] for row in output.logprobs]
-        answers.append(Answer(prompt, list(output.token_ids), rows))
+        answers.append(Answer(prompt, list(output.token_ids), rows, result.num_cached_tokens))
     return answers

@@ -62,7 +62,7 @@ class _Fp8Cache(DynamicCache):
 def log_probabilities(model, answers, fp8_cache=False):
     """Return a row for each generated token, given the tokens that the engine really chose."""
     rows = []
-    for prompt, generated, _ in answers:
+    for prompt, generated, *_ in answers:
         tokens = torch.tensor([prompt + generated[:-1]], device=model.device)
         cache = {"past_key_values": _Fp8Cache()} if fp8_cache else {}
         logits = model(tokens, **cache).logits
@@ -88,7 +88,7 @@ def assert_served_well(model, served, options):
     Return that error of transformers, for each row.
     """
     assert served.implementations == {"JitcacheAttention"}
-    assert served.counters["vllm:prefix_cache_hits"] > 0
+    assert any(answer.cached for answer in served.answers)
     if "speculative_config" in options:
         assert served.counters["vllm:spec_decode_num_draft_tokens"] > 0
     inputs = served.answers, options.get("kv_cache_dtype") == "fp8"

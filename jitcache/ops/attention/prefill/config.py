@@ -47,8 +47,10 @@ def candidates(problem: Problem, arch: str) -> list[Build]:
     head_dim = problem["head_dim"]
     value_dim = unless_auto(problem.get("value_dim"), head_dim)
     for name, size in (("head_dim", head_dim), ("V's head size", value_dim)):
-        if size not in range(32, 257, 8):
-            raise UsageError(f"{name} must be a multiple of 8 from 32 to 256, not {size!r}")
+        if size not in range(32, 257, 8) and not head_dim == value_dim == 512:
+            raise UsageError(
+                f"{name} must be a multiple of 8 from 32 to 256, or 512 for both, not {size!r}"
+            )
 
     features, all_8bit = set(problem["features"]), dtype in DTYPES_8BIT
     widths = [128] if "CustomMask" in features or v_dtype in DTYPES_8BIT else [128, 96, 80]
@@ -71,7 +73,8 @@ def candidates(problem: Problem, arch: str) -> list[Build]:
         "consumers": 3 if plain and max(head_dim, value_dim) <= 64 else 2,
         "features": feature_list(features),
     }
-    return [Build(ATTENTION, params | {"tile_kv": width}) for width in (*widths, 64)]
+    narrowest = 64 if head_dim <= 256 else 32
+    return [Build(ATTENTION, params | {"tile_kv": width}) for width in (*widths, narrowest)]
 
 
 def _dtypes(problem: Problem) -> dict[str, str]:
