@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .moe.formats.nvfp4 import Nvfp4 as Nvfp4
     from .moe.formats.nvfp4 import quantize_nvfp4 as quantize_nvfp4
     from .moe.gemm import grouped_gemm as grouped_gemm
+    from .moe.route import route as route
 
 # The catalogue has the operators themselves.
 _OTHERS = {
