@@ -50,6 +50,7 @@ ROWS = {
     "quantize_blocks": [{"dtype": "float16", "out_dtype": "int8"}],
     "quantize_fp8": [{"dtype": "float16"}],
     "quantize_nvfp4": [{"dtype": "float16"}],
+    "route": [{"dtype": "bfloat16", "experts": 128}, {"dtype": "float32", "experts": 1024}],
 }
 
 

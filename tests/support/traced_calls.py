@@ -121,9 +121,14 @@ def gemm_in_nvfp4(x, w, ends, **_):
     return ops.grouped_gemm(ops.quantize_nvfp4(x, 256.0), ops.quantize_nvfp4(w), ends)
 
 
+def routing(x, **_):
+    options = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "renormalize": False}
+    return ops.route(x, 8, bias=x[0].float(), scale=2.5, **options)
+
+
 FIRST_RELEASE_CALLS = [
     *(decode, decode_with_features, decode_into, step),
     *(prefill, prefill_into_a_tail, prefill_packed, prefill_with_a_mask, prefill_quantised),
     *(merge, tree_mask, gemm, gemm_with_host_counts, gemm_in_fp8, gemm_in_nvfp4),
 ]
-CALLS = [*FIRST_RELEASE_CALLS, prefill_in_a_window, engine_step]
+CALLS = [*FIRST_RELEASE_CALLS, prefill_in_a_window, engine_step, routing]
