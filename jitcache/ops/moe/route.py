@@ -126,7 +126,7 @@ def route(
 ) -> Routing:
     """Choose each token's `top_k` experts, and their weights. See docs/route.md.
 
-    A tie goes to the lower index. Whatever a row holds, NaN too, its experts are valid and distinct.
+    A tie goes to the lower index. A row's experts are valid and distinct, even if it holds NaN.
 
     Args:
         logits: float16, bfloat16 or float32 `[tokens, experts]`, with up to 1,024 experts.
