@@ -12,6 +12,7 @@ from ..errors import UsageError
 from ..ops.attention.kv_cache import require_page_size
 from ..ops.catalog import DEFAULT_ARCH, OPERATORS
 from ..ops.host import AttentionLayer, ModelShard
+from ..ops.moe.checkpoints.config import ModelExperts
 from ..ops.moe.formats import stored_format
 from ..variant import Variant
 from .reading import invalid, read_text
@@ -125,7 +126,7 @@ def _models(config: _Config, serving: Serving) -> Iterator[ModelShard]:
             dtype.lower(),
             kv_dtype.lower(),
             layers,
-            experts={"format": stored} if stored else None,
+            experts=ModelExperts(config.experts, stored, "silu") if stored else None,
             max_q=serving.max_q,
             context_parallel=serving.context_parallel,
         )

@@ -1,8 +1,7 @@
 """What `prebuild --model` tells each operator's `for_model` about a model."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 Engine = Literal["transformers", "vllm", "direct"]
 """Who calls the operators. "direct" is a program of the user's own."""
@@ -34,6 +33,15 @@ class AttentionLayer:
 
 
 @dataclass(frozen=True)
+class ModelExperts:
+    """One kind of mixture-of-experts layer, with the names that a manifest has."""
+
+    count: int  # in the whole model's layer, which is what the router sees
+    format: str
+    activation: str
+
+
+@dataclass(frozen=True)
 class ModelShard:
     """A model, or a part of one, as one GPU serves it in one engine."""
 
@@ -41,10 +49,14 @@ class ModelShard:
     dtype: str
     kv_dtype: str = "auto"  # "auto" for the same as `dtype`
     attention: tuple[AttentionLayer, ...] = ()  # with this GPU's heads
-    experts: Mapping[str, Any] | None = None  # their format and activation, as a manifest has them
+    experts: ModelExperts | None = None
     max_q: int | None = None  # drafts for each request, where it speculates
     context_parallel: bool = False
 
     @property
     def expert_format(self) -> str | None:
-        return None if self.experts is None else str(self.experts["format"])
+        return None if self.experts is None else self.experts.format
+
+    @property
+    def expert_activation(self) -> str | None:
+        return None if self.experts is None else self.experts.activation

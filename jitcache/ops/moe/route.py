@@ -50,7 +50,10 @@ def _candidates(problem: Problem, arch: str) -> list[Build]:
 
 
 def _model_rows(model: ModelShard) -> list[Problem]:
-    return []
+    """The engines keep their own routers. Some models work out the logits in float32."""
+    if not model.experts or model.engine != "direct":
+        return []
+    return [{"dtype": it, "experts": model.experts.count} for it in (model.dtype, "float32")]
 
 
 def _results(call: Call) -> list[Result]:

@@ -1,0 +1,1 @@
+"""Experts as checkpoints have them: what a config says of them, and their weights' packings."""
