@@ -10,7 +10,8 @@ from ....errors import UsageError
 # How the model families name the path to their experts.
 _PREFIXES = ("model", "model.language_model", "language_model.model", "backbone")
 _BLOCKS = ("mlp", "block_sparse_moe", "feed_forward", "mixer")
-_WEIGHTS = ("", ".down_proj", ".0.down_proj", ".0.w2")
+# The expert has a number that no layer has, so that a pattern for one layer does not match it.
+_WEIGHTS = ("", ".down_proj", ".999.down_proj", ".999.w2")
 
 # A name in full, or a part of one, that holds experts: a layer, its block, or what is in them.
 _NAME = re.compile(
