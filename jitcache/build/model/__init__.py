@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, cast, get_args
+from typing import NamedTuple, cast, get_args
 
 from pydantic import ValidationError
 
@@ -14,13 +14,13 @@ from ...ops.catalog import DEFAULT_ARCH, OPERATORS
 from ...ops.host import AttentionLayer, ModelShard
 from ...ops.host.checks import DTYPES_8BIT, DTYPES_16BIT, dtype_among
 from ...ops.host.model import Engine
-from ...ops.moe.formats import stored_format
+from ...ops.moe.checkpoints.config import read_experts
 from ...variant import Variant
 from ..reading import invalid
 from . import engines
 from .families import Fields
 from .layers import Part, attention_layers, find_parts, language_model
-from .source import find_config, read_config, side_quantization
+from .source import find_config, read_config
 
 _LATENT_CACHE = "fp8_ds_mla"
 
@@ -71,7 +71,8 @@ def plan_model(model: Path, serving: Serving, archs: Sequence[str] = ()) -> Mode
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     plan.gaps = list(dict.fromkeys(plan.gaps))
-    lacking = {gap.engine for gap in plan.gaps}
+    # An engine runs the experts that are not served here on kernels of its own.
+    lacking = {it.engine for it in plan.gaps if it.part != "experts" or it.engine == "direct"}
     plan.complete = not lacking if serving.engines else not {"transformers", "vllm"} <= lacking
     return plan
 
@@ -113,7 +114,8 @@ def _pieces(
                 name = ".".join(part.keys) or "attention"
                 yield from ((name, *it) for it in _attention(part, model, serving.tp or [1]))
         try:
-            yield "experts", replace(model, experts=_experts(language, folder)), None
+            for experts in read_experts(language, folder, model.engine):
+                yield "experts", replace(model, experts=experts), None
         except UsageError as error:
             yield "experts", model, str(error)
 
@@ -134,13 +136,6 @@ def _attention(
         yield replace(model, attention=(own,)), engines.layer_refusal(layer, model)
 
 
-def _experts(language: Fields, folder: Path) -> Any:
-    count = max(
-        language.get(it) or 0 for it in ("num_local_experts", "num_experts", "n_routed_experts")
-    )
-    return {"format": stored_format(language.get("quantization_config", {}))} if count > 1 else None
-
-
 def _deployments(language: Fields, folder: Path, serving: Serving) -> Iterator[ModelShard]:
     """Yield each combination of an engine and types, with no layers yet."""
     stored = language.get("dtype") or language.get("torch_dtype")
@@ -151,14 +146,13 @@ def _deployments(language: Fields, folder: Path, serving: Serving) -> Iterator[M
         )
     for page_size in serving.page_sizes:  # it is passed at run time, and so chooses nothing
         require_page_size(page_size)
-    quantization = language.get("quantization_config") or side_quantization(folder)
     for engine, text in itertools.product(_engines(serving), serving.dtypes or [str(stored)]):
         dtype = dtype_among("the dtype", text.lower(), *DTYPES_16BIT)
         caches = [_cache_type(it.lower(), dtype) for it in serving.kv_dtypes or ["auto"]]
         if engine == "transformers":
             yield ModelShard(engine, dtype)
             continue
-        if engine == "vllm" and "auto" in caches and engines.asks_for_fp8_cache(quantization):
+        if engine == "vllm" and "auto" in caches and engines.asks_for_fp8_cache(language, folder):
             caches.append("fp8")
         for cache in caches:
             yield ModelShard(

@@ -1,8 +1,11 @@
 """What each engine's adapter would refuse, as far as a config shows it."""
 
+from pathlib import Path
+
 from ...dtypes import find_dtype
 from ...ops.host import AttentionLayer, ModelShard
 from ...ops.host.checks import E4M3
+from ...ops.moe.checkpoints.quantization import read_quantization
 from . import families
 from .families import Fields
 from .layers import Part
@@ -47,9 +50,7 @@ def layer_refusal(layer: AttentionLayer, model: ModelShard) -> str | None:
     return None
 
 
-def asks_for_fp8_cache(quantization: object) -> bool:
+def asks_for_fp8_cache(language: Fields, folder: Path) -> bool:
     """vLLM then takes "auto" to mean fp8. ModelOpt and compressed-tensors each have a key."""
-    if not isinstance(quantization, dict):
-        return False
-    asks = quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo")
-    return bool(asks) or asks_for_fp8_cache(quantization.get("quantization"))
+    quantization = read_quantization(language, folder)
+    return bool(quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo"))

@@ -12,7 +12,7 @@ from . import families
 from .families import Fields
 
 _LANGUAGE_MODELS = ("text_config", "llm_config", "language_config")
-_TYPES = ("torch_dtype", "dtype", "quantization_config")
+_TYPES = ("torch_dtype", "dtype", "quantization_config", "compression_config")
 _HEADS = ("num_attention_heads", "attention_heads", "n_head", "n_heads", "num_heads")
 _PREFIXED_HEADS = re.compile(r"(\w+?_)(?:num_)?attention_heads")
 _TOWER = re.compile(r"vision|visual|audio|encoder|qformer|perceiver")

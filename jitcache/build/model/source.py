@@ -9,7 +9,7 @@ from ...errors import UsageError
 from ..reading import read_text
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
-_FILES = ["config.json", "hf_quant_config.json", "quantize_config.json"]
+_FILES = ["config.json", "*quant*_config.json"]
 
 
 def find_config(model: Path) -> Path:
@@ -42,9 +42,3 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise UsageError(f"{path} is not a model config: it holds no JSON object")
     return fields
-
-
-def side_quantization(folder: Path) -> dict[str, Any]:
-    """ModelOpt's older checkpoints describe their quantisation in a file of their own."""
-    path = folder / "hf_quant_config.json"
-    return read_config(path) if path.is_file() else {}

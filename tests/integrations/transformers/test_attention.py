@@ -1,45 +1,22 @@
 """Models with `attn_implementation="jitcache"`, beside the eager implementation."""
 
-import copy
-
 import pytest
 import torch
 import transformers
-from transformers import masking_utils
+from transformers.models.llama import modeling_llama
 
 from jitcache import UsageError
+from jitcache.integrations.transformers import refusals
 from jitcache.ops import register_transformers
 from support import EXAMPLES
+from support.transformers.models import FAMILIES, SIZES, assert_within_16_bit_error, eager, make_model
 
-SIZES = {"vocab_size": 97, "hidden_size": 256, "intermediate_size": 128, "num_hidden_layers": 2}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.08}
-FAMILIES = {
-    "llama": {},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
-    "gemma2": {"head_dim": 128, "sliding_window": 24, "attn_logit_softcapping": 2.0},
-}
 PROMPT, NEW = 150, 4
 PADDING = {
     "none": [],
     "left": [(1, slice(37)), (2, slice(PROMPT - 1))],
     "between": [(1, slice(140, 147)), (2, slice(9))],
 }
-
-
-def make_model(family, device="cuda", **more):
-    register_transformers()
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family], **more)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="jitcache", dtype=torch.bfloat16
-    )
-    return model.to(device).eval()
-
-
-def eager(model, dtype):
-    model = copy.deepcopy(model).to(dtype)
-    model.set_attn_implementation("eager")
-    return model
 
 
 def make_batch(padding, device="cuda"):
@@ -64,10 +41,6 @@ def logits_of(model, tokens, mask, cache_type):
 
 def static_cache(config):
     return transformers.StaticCache(config=config, max_cache_len=200)
-
-
-def assert_within_16_bit_error(ours, plain, exact):
-    assert (ours - exact).abs().max() <= 2 * (plain - exact).abs().max()
 
 
 @pytest.mark.gpu
@@ -132,30 +105,6 @@ def test_the_example_generates_from_the_models_bundle(family, cli, python, tmp_p
     assert "0 compiled" in python(EXAMPLES / "generate.py", "model.json", **frozen).stdout
 
 
-@pytest.mark.parametrize(
-    ("make_mask", "padding", "runs"),
-    [
-        (masking_utils.create_causal_mask, "left", [[0, 37, 149], [154, 117, 5]]),
-        (masking_utils.create_sliding_window_causal_mask, "none", [[0, 0, 0], [154, 154, 154]]),
-        (masking_utils.create_causal_mask, "between", None),
-    ],
-)
-def test_a_mask_is_two_numbers_for_each_request_where_it_can_be(make_mask, padding, runs):
-    config, (tokens, real) = make_model("gemma2", "cpu").config, make_batch(padding, "cpu")
-    mask = make_mask(config, tokens[..., None], real, None)
-    if runs:
-        assert mask[..., 0, 0].tolist() == runs
-    else:
-        assert torch.equal(mask[:, 0], real[:, None].expand(-1, 154, -1).tril().bool())
-
-
-def test_chunks_of_the_windows_size_are_no_window():
-    config, tokens = make_model("gemma2", "cpu").config, torch.zeros(1, 30, 1)
-    config.attention_chunk_size = config.sliding_window
-    mask = masking_utils.create_chunked_causal_mask(config, tokens, None, None)
-    assert mask[0, 0, 25].nonzero().flatten().tolist() == [24, 25]
-
-
 @pytest.mark.parametrize("family", ["bloom", "gpt_neox_japanese", "mpnet"])
 def test_a_model_with_its_own_attention_is_refused(family):
     register_transformers()
@@ -164,6 +113,24 @@ def test_a_model_with_its_own_attention_is_refused(family):
     tokens, mask = make_batch("left", "cpu")
     with pytest.raises(UsageError, match=f"{family} has its own attention code"):
         model(tokens, attention_mask=mask)
+
+
+@pytest.mark.parametrize("family", ["falcon", "gptj", "git"])
+def test_a_model_that_looks_its_attention_up_is_refused_as_it_is_built(family):
+    register_transformers()
+    config = transformers.AutoConfig.for_model(family)
+    with pytest.raises(UsageError, match=f"{family} has its own attention code"):
+        transformers.AutoModel.from_config(config, attn_implementation="jitcache")
+
+
+def test_an_argument_of_a_models_eager_attention_is_never_ignored(monkeypatch):
+    def eager_attention_forward(module, query, key, value, attention_mask, twist=None, **kwargs):
+        raise AssertionError
+
+    monkeypatch.setattr(modeling_llama, "eager_attention_forward", eager_attention_forward)
+    monkeypatch.setattr(refusals, "_refused_keywords", {})
+    with pytest.raises(UsageError, match=r"LlamaAttention .* does not take transformers' twist"):
+        make_model("llama", "cpu")(make_batch("none", "cpu")[0], twist=2)
 
 
 @pytest.mark.skipif(
@@ -186,7 +153,7 @@ def test_what_it_cannot_do_is_refused():
     for dtype in (torch.float32, torch.int32):
         with pytest.raises(UsageError, match=rf"\[requests, 1, queries, keys\]; it is {dtype}"):
             model(tokens, torch.zeros(3, 1, 154, 154, dtype=dtype))
-    for name in ("indices", "block_indices", "sinks"):
+    for name in ("indices", "block_indices", "sinks", "cu_seq_lens_q"):
         with pytest.raises(UsageError, match=f"does not take transformers' {name}"):
             model(tokens, **{name: tokens})
     with pytest.raises(UsageError, match="no dropout"):
