@@ -1,12 +1,21 @@
-"""A transformers model of Llama-3-8B's sizes: its first token from a cold process, and its rate."""
+"""A transformers model of Llama-3-8B's sizes: its first token in a cold process, and its rates."""
 
+import random
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, StoppingCriteria
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    PreTrainedModel,
+    StoppingCriteria,
+)
 
 from jitcache.ops import register_transformers
 
@@ -15,6 +24,7 @@ from .measure import in_new_process, print_table, require_gpu, run_python, span
 CONFIG = Path(__file__).parent.parent / "examples/llama.json"
 BATCHES = [[1024], [16384], [*range(512, 4097, 512)]]
 NEW_TOKENS = 24
+RAGGED = random.Random(0).choices(range(64, 2049), k=48)  # the prompts of continuous batching
 
 
 class Clock(StoppingCriteria):
@@ -79,6 +89,31 @@ def rates(model: PreTrainedModel, lengths: list[int]) -> list[str]:
     return [*(f"{1000 * it:,.0f}" for it in prefill), *per_second]
 
 
+def batching_seconds(model: PreTrainedModel, attention: str, lengths: list[int]) -> float:
+    """Time a whole `generate_batch`. The settings hold transformers to the attention named."""
+    settings = ContinuousBatchingConfig(num_blocks=512, max_batch_tokens=2048)
+    settings.auto_switch_to_flash = False
+    paged = f"paged|{attention}"
+    model.set_attn_implementation(paged if paged in AttentionInterface() else attention)
+    prompts = [torch.randint(1000, [length]).tolist() for length in lengths]
+    generation = GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
+    start = time.perf_counter()
+    results = model.generate_batch(prompts, generation, settings, warmup=False)
+    seconds = time.perf_counter() - start
+    if sum(len(it.generated_tokens) for it in results.values()) != NEW_TOKENS * len(lengths):
+        raise RuntimeError(f"generate_batch did not finish with {attention}")
+    return seconds
+
+
+def batching(model: PreTrainedModel) -> list[str]:
+    """The better of two runs, of which the second meets only lengths already seen."""
+    ours, sdpa = (
+        min(batching_seconds(model, attention, RAGGED) for _ in range(2))
+        for attention in ("jitcache", "sdpa")
+    )
+    return [f"{ours:.2f}", f"{sdpa:.2f}", f"{sdpa / ours:.2f}x"]
+
+
 def main() -> None:
     gpu = require_gpu()
     headings = ("Attention", "First token, s", "Second token, s")
@@ -88,3 +123,6 @@ def main() -> None:
     headings = ("Requests", "Prompt", "First token, ms", "SDPA")
     headings += ("Tokens/s, new lengths", "SDPA", "Tokens/s, seen lengths", "SDPA")
     print_table(f"A warm process, {gpu}", headings, rows)
+    headings = ("Requests", "Prompt", "Seconds", "SDPA", "Speed-up")
+    row = (len(RAGGED), span(RAGGED), *batching(model))
+    print_table(f"Continuous batching, {gpu}", headings, [row])

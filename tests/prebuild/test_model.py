@@ -5,8 +5,7 @@ import json
 import pytest
 
 from jitcache import UsageError
-from jitcache.build import model
-from jitcache.build.model import Serving, model_variants
+from jitcache.build.model import Serving, _pieces, model_variants, plan_model
 from jitcache.ops.catalog import OPERATORS
 from jitcache.store.bundle import Bundle
 
@@ -32,14 +31,13 @@ GEMMA = {"model_type": "gemma3_text", "hidden_size": 3840, "num_attention_heads"
             1,
             (48, 8, 128),
         ),
-        ({**BF16, "hidden_size": 1, "text_config": GEMMA}, 1, (16, 16, 256)),
+        ({**BF16, "hidden_size": 1, "text_config": GEMMA}, 1, (16, 4, 256)),
     ],
 )
-def test_shapes(config, tp, shape, write):
-    parsed = model._parse(write("config.json", json.dumps(config)))
-    (found,) = model._models(parsed, Serving(tp=[tp]))
-    (layer,) = found.attention
-    assert (found.dtype, layer.heads, layer.kv_heads, layer.head_dim) == ("bfloat16", *shape)
+def test_shapes(config, tp, shape, tmp_path):
+    shards = [shard for _, shard, _ in _pieces(config, tmp_path, Serving(tp=[tp]))]
+    found = {(it.dtype, x.heads, x.kv_heads, x.head_dim) for it in shards for x in it.attention}
+    assert found == {("bfloat16", *shape)}
 
 
 @pytest.mark.parametrize(
@@ -54,6 +52,9 @@ def test_shapes(config, tp, shape, write):
         (LLAMA | {"num_key_value_heads": 0}, Serving(), "num_key_value_heads: .*greater than 0"),
         (LLAMA | {"hidden_size": 4097}, Serving(), "needs head_dim"),
         (BF16, Serving(), "num_attention_heads: Field required"),
+        (LLAMA | {"per_layer_config": [1]}, Serving(), "missing or malformed"),
+        (LLAMA, Serving(engines=["sglang"]), "--engine must be one of transformers, vllm"),
+        (LLAMA, Serving(kv_dtypes=["fp8"], engines=["transformers"]), "do not go with"),
         ([], Serving(), "no JSON object"),
     ],
 )
@@ -84,6 +85,7 @@ def test_bad_models(config, serving, message, write):
     ],
 )
 def test_features(change, serving, expected, write):
+    serving = serving._replace(engines=["direct"])
     variants = model_variants(write("config.json", json.dumps(LLAMA | change)), serving)
     names = {
         "{rows} {features}".format(**it.params) if "rows" in it.params else it.template.name
@@ -106,19 +108,21 @@ def test_experts(quantization, features, others, write):
     gemms = {it.params["features"] for it in variants if it.template.name == "grouped_gemm"}
     assert {f"With<TokensOnN{features}>", f"With<TokensOnN, Routed, Gated{features}>"} <= gemms
     attention = {"decode_attention", "append_kv", "append_to_slots", "prefill_attention"}
-    assert {it.template.name for it in variants} == {"grouped_gemm", *attention, *others}
+    names = {it.template.name for it in variants}
+    assert names == {"grouped_gemm", "route", "pack_mask", *attention, *others}
 
 
 def test_a_float16_model_can_quantise_its_tokens_to_nvfp4(write):
     config = LLAMA | {"num_experts": 8, "quantization_config": {"quant_algo": "NVFP4"}}
     variants = model_variants(write("config.json", json.dumps(config)), Serving(dtypes=["float16"]))
-    types = {(it.params["dtype"], it.params.get("out_dtype")) for it in variants}
+    types = {(it.params.get("dtype"), it.params.get("out_dtype")) for it in variants}
     assert ("bfloat16", "float16") in types and any(it.params.get("from_nvfp4") for it in variants)
 
 
 def test_heads_that_decode_cannot_serve_get_prefill(write):
     variants = model_variants(write("config.json", json.dumps(LLAMA | {"head_dim": 72})), Serving())
-    assert {it.template.name for it in variants} == {"append_to_slots", "prefill_attention"}
+    names = {it.template.name for it in variants}
+    assert names == {"append_to_slots", "prefill_attention", "pack_mask"}
 
 
 @pytest.mark.parametrize("kv_dtype", ["auto", "fp8", "fp8_e4m3"])
@@ -145,3 +149,107 @@ def test_prebuild_gives_the_variants_that_a_call_chooses(command, write):
     command("prebuild", "--model", "llama", *options, "--bundle", "k.bundle", "--check")
     assert "try sm_90a" in command("prebuild", "--model", "llama", "--arch", 75, expect=2)
     assert "go with --model" in command("prebuild", "k.toml", "--tp", 2, expect=2)
+
+
+def attention_of(config, engine, write):
+    """Return the plan, and the (K size, V size, features) of its prefill variants."""
+    plan = plan_model(write("config.json", json.dumps(config)), Serving(engines=[engine]))
+    params = [it.params for it in plan.variants if it.template.name == "prefill_attention"]
+    return plan, {(it["head_dim"], it["value_dim"], it["features"][5:-1]) for it in params}
+
+
+MIMO = LLAMA | {"head_dim": 192, "v_head_dim": 128, "add_swa_attention_sink_bias": True}
+LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+TOWER = {"hidden_size": 1152, "num_heads": 16}
+WHISPER = {**BF16, "d_model": 1280, "encoder_attention_heads": 20, "decoder_attention_heads": 10}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (MIMO, {(192, 128, ""), (192, 128, "Sinks")}),
+        (LLAMA | LATENT, {(192, 128, "")}),
+        (LLAMA | {"head_dim": 256, "global_head_dim": 512}, {(256, 256, ""), (512, 512, "")}),
+        (LLAMA | {"per_layer_config": {"05": {"head_dim": 64}}}, {(128, 128, ""), (64, 64, "")}),
+        ({**BF16, "text_config": LLAMA, "vision_config": TOWER}, {(128, 128, ""), (72, 72, "")}),
+        (WHISPER, {(64, 64, ""), (128, 128, "")}),
+        ({**BF16, "text_config": {"model_type": "llama"}}, {(128, 128, "")}),
+        (LLAMA | {"model_type": "qwen3", "hidden_size": 1024}, {(128, 128, "")}),
+    ],
+)
+def test_each_kind_of_layer_is_built_with_and_without_a_dense_mask(config, expected, write):
+    plan, found = attention_of(config, "transformers", write)
+    masked = {(*sizes, f"{it}, CustomMask".removeprefix(", ")) for *sizes, it in expected}
+    assert found == expected | masked and not plan.gaps
+
+
+def test_vllm_needs_no_tower_and_no_mask(write):
+    plan, found = attention_of({**LLAMA, "vision_config": TOWER}, "vllm", write)
+    assert found == {(128, 128, "")} and plan.complete
+
+
+@pytest.mark.parametrize(
+    ("config", "engine", "part", "reason"),
+    [
+        (MIMO, "vllm", "attention", "V heads of 128"),
+        (LLAMA | {"model_type": "bert"}, "vllm", "attention", "no encoder attention"),
+        (WHISPER | {"is_encoder_decoder": True}, "vllm", "attention", "no cross attention"),
+        (LLAMA | {"model_type": "gemma3"}, "vllm", "attention", "image tokens"),
+        (LLAMA | {"model_type": "doge"}, "transformers", "attention", "its own attention code"),
+        (LLAMA | {"head_dim": 20}, "direct", "attention", "not 20"),
+        (LLAMA | {"vision_config": {}}, "transformers", "vision_config", "num_attention_heads"),
+        (
+            LLAMA | {"vision_config": TOWER | {"num_heads": 64}},
+            "transformers",
+            "vision_config",
+            "18",
+        ),
+        (LLAMA | {"num_experts": 8, "hidden_act": "tanh"}, "direct", "experts", "'tanh'"),
+    ],
+)
+def test_what_is_not_served_is_named(config, engine, part, reason, write):
+    plan, _ = attention_of(config, engine, write)
+    assert not plan.complete
+    assert (plan.gaps[0].engine, plan.gaps[0].part) == (engine, part)
+    assert reason in plan.gaps[0].reason
+
+
+def test_an_engine_keeps_the_experts_that_are_not_served(write):
+    quantized = {"num_experts": 8, "quantization_config": {"quant_method": "hqq"}}
+    plan, found = attention_of(LLAMA | quantized, "vllm", write)
+    assert plan.complete and found and [gap.part for gap in plan.gaps] == ["experts"]
+    assert {it.template.name for it in plan.variants} == {"prefill_attention", "append_to_slots"}
+
+
+def test_a_side_file_may_ask_for_an_fp8_cache(write):
+    fields = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    write("hf_quant_config.json", json.dumps({"quantization": fields}))
+    plan, _ = attention_of(LLAMA, "vllm", write)
+    caches = {it.params["kv_dtype"] for it in plan.variants if "kv_dtype" in it.params}
+    assert caches == {"bfloat16", "float8_e4m3fn"}
+
+
+def test_the_command_fails_for_what_is_missing_unless_that_is_allowed(command, write):
+    write("config.json", json.dumps(LLAMA | {"model_type": "bert"}))
+    prebuild = ("prebuild", "--model", "config.json", "--engine", "vllm")
+    reason = "the backend has no encoder attention"
+    missing = {"model": "config.json", "engine": "vllm", "part": "attention", "reason": reason}
+    assert command(*prebuild, "--json", expect=1)["missing"] == [missing]
+    assert command(*prebuild, "--json", "--check", expect=1)["missing"] == [missing]
+    assert reason in command(*prebuild, "--allow-missing")
+
+
+def test_a_hub_name_and_no_torch(python, write, tmp_path):
+    revision, repository = "0" * 40, "hub/models--org--tiny"
+    write(f"{repository}/refs/main", revision)
+    write(f"{repository}/snapshots/{revision}/config.json", json.dumps(LLAMA))
+    script = """
+import sys, pathlib
+from jitcache.build.model import Serving, model_variants
+print(len(model_variants(pathlib.Path(sys.argv[1]), Serving(engines=["vllm"]))))
+assert not {"torch", "transformers"} & sys.modules.keys()
+"""
+    offline = {"HF_HUB_CACHE": tmp_path / "hub", "HF_HUB_OFFLINE": 1}
+    assert python("-c", script, "org/tiny", **offline).stdout == "2\n"
+    error = python("-c", script, "org/other", expect=1, **offline).stderr
+    assert "no file or folder org/other, and the hub did not give it" in error

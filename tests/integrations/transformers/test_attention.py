@@ -9,7 +9,13 @@ from jitcache import UsageError
 from jitcache.integrations.transformers import refusals
 from jitcache.ops import register_transformers
 from support import EXAMPLES
-from support.transformers.models import FAMILIES, SIZES, assert_within_16_bit_error, eager, make_model
+from support.transformers.models import (
+    FAMILIES,
+    SIZES,
+    assert_within_16_bit_error,
+    eager,
+    make_model,
+)
 
 PROMPT, NEW = 150, 4
 PADDING = {
@@ -115,11 +121,14 @@ def test_a_model_with_its_own_attention_is_refused(family):
         model(tokens, attention_mask=mask)
 
 
-@pytest.mark.parametrize("family", ["falcon", "gptj", "git"])
+@pytest.mark.parametrize("family", ["gpt_neo", "git"])
 def test_a_model_that_looks_its_attention_up_is_refused_as_it_is_built(family):
     register_transformers()
     config = transformers.AutoConfig.for_model(family)
-    with pytest.raises(UsageError, match=f"{family} has its own attention code"):
+    with (
+        torch.device("meta"),
+        pytest.raises(UsageError, match=f"{family} has its own attention code"),
+    ):
         transformers.AutoModel.from_config(config, attn_implementation="jitcache")
 
 
