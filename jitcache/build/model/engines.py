@@ -36,8 +36,11 @@ def layer_refusal(layer: AttentionLayer, model: ModelShard) -> str | None:
     """The same for a kind of layer, beyond what the operators themselves refuse."""
     if model.engine == "transformers" and layer.alibi:
         return "transformers' models with ALiBi have attention code of their own"
-    if model.engine != "vllm" or layer.latent:
+    if model.engine != "vllm":
         return None
+    if layer.latent:
+        with_more = layer.window or layer.sinks
+        return "the backend has no latent attention with a window or sinks" if with_more else None
     if not layer.cached:
         return "the backend has no encoder attention"
     if layer.value_dim != layer.head_dim:

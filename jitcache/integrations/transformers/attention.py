@@ -8,6 +8,7 @@ from ...ops import decode_attention, pack_mask, prefill_attention
 from ...ops.attention.for_model import fits_decode
 from .batching import attend_to_step
 from .mask import Mask
+from .masking import as_boolean
 from .no_backward import without_backward
 from .refusals import check_call, refuse_argument
 
@@ -67,6 +68,8 @@ def _mask_options(
         causal = others.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
         return {"causal": causal, "window": others.get("sliding_window") if causal else None}
+    if mask.dtype == q.dtype:
+        mask = as_boolean(mask)
     if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[1] != 1:
         refuse_argument(
             module,

@@ -30,6 +30,13 @@ def make_mask(**request: Any) -> Mask:
     return Mask(getattr(request.get("config"), "model_type", "this model"), shape, options)
 
 
+def as_boolean(bias: torch.Tensor) -> torch.Tensor:
+    """Return the keys that an additive mask leaves; or the mask itself, if it may do more."""
+    seen = bias == 0
+    only_hides = _may_wait(bias) and (seen | (bias <= torch.finfo(bias.dtype).min)).all()
+    return seen if only_hides else bias
+
+
 def _as_lengths(pattern: Pattern, request: dict[str, Any]) -> Options | None:
     """Return None if only a dense mask can say which keys a query sees."""
     other_kinds = (pattern.radius,) if pattern.causal else (pattern.window, pattern.chunk)

@@ -19,12 +19,14 @@ def prefill_rows(model: ModelShard) -> Iterator[Problem]:
         if model.engine == "transformers":
             yield _row(model, layer)
             yield _row(model, layer) | {"mask": True}  # any batch may have padding between tokens
-        elif model.engine == "direct" or layer.latent:
+        elif model.engine == "direct":
             cache = model.kv_dtype if layer.cached and not layer.latent else "auto"
             for kv_dtype in ("auto", cache):  # a first chunk may skip the cache
                 yield _row(model, layer) | {"kv_dtype": kv_dtype}
                 if model.context_parallel or layer.latent:  # the merge adds the sinks
                     yield _row(model, layer) | {"kv_dtype": kv_dtype, "stats": True, "sinks": False}
+        elif layer.latent:  # a prompt's K and V are expanded, in 16 bits whatever the cache
+            yield _row(model, layer)
 
 
 def decode_rows(model: ModelShard) -> Iterator[Problem]:
@@ -53,7 +55,8 @@ def append_rows(model: ModelShard) -> Iterator[Problem]:
 
 
 def _decoding(model: ModelShard) -> list[AttentionLayer]:
-    return [it for it in model.attention if fits_decode(it.head_dim, it.value_dim)]
+    layers = (it for it in model.attention if model.engine == "transformers" or not it.latent)
+    return [it for it in layers if fits_decode(it.head_dim, it.value_dim)]
 
 
 def _paged(model: ModelShard) -> list[AttentionLayer]:

@@ -132,6 +132,17 @@ def test_a_model_that_reads_the_mask_is_refused(read):
         read(mask)
 
 
+def test_an_additive_mask_may_only_hide_keys():
+    q = torch.randn(1, 2, 5, 64, generator=torch.Generator().manual_seed(0))
+    bias = torch.full((1, 1, 5, 5), torch.finfo(q.dtype).min).tril(-1)
+    with References().installed():
+        out, _ = attend(torch.nn.Identity(), q, q, q, bias)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, q, q, bias)
+    torch.testing.assert_close(out, wanted.transpose(1, 2))
+    with pytest.raises(UsageError, match=r"it is torch\.float32 \[1, 1, 5, 5\]"):
+        attend(torch.nn.Identity(), q, q, q, bias + torch.eye(5))
+
+
 def test_a_mask_for_other_keys_is_refused():
     mask, q = CAUSAL(make_config(), torch.zeros(1, 5, 0), None, None), torch.zeros(1, 1, 6, 64)
     with pytest.raises(UsageError, match=r"needs a mask of \[1, 1, 6, 6\], and got \[1, 1, 5, 5\]"):

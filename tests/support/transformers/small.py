@@ -15,7 +15,7 @@ ARCHITECTURES = {}
 for task in TASKS:
     ARCHITECTURES = dict(getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")) | ARCHITECTURES
 
-VOCABULARY, HEADS, WINDOW, MAX_PARAMETERS = 200, 4, 8, 60_000_000
+VOCABULARY, HEADS, WINDOW, MAX_PARAMETERS = 200, 4, 8, 70_000_000
 
 _WIDTH = r"hidden_size|d_model|n_embd|embed_dim|dim|emb_dim"
 _HEADS = r"(\w+_)?attention_heads|n_heads?|num_heads"
@@ -27,7 +27,24 @@ _SIZES = {
     r"(moe_)?(num|n)_(local_|routed_)?experts|(q|kv)_lora_rank": 16,
     r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|zero_expert_num": 2,
     r"n_groups?|topk_group|first_k_dense_replace|num_dense_layers": 1,
-    r"linear_num_(key_|value_)?heads": 2,
+    r"linear_num_(key_|value_)?heads|(attn|expert)_layer_period|full_attention_interval": 2,
+    r"(attn|expert)_layer_offset": 1,
+    r"(mamba|ssm)_(d_state|state_size|chunk_size)|chunk_size": 16,
+}
+_EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": "auto"}
+
+# What the defaults of a family leave unset, or what cannot be shrunk by rule.
+_FIXES = {
+    **dict.fromkeys(("deepseek_v2", "dots1"), _EXPERTS),
+    **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), {"head_dim": 64}),
+    **dict.fromkeys(("chameleon", "emu3"), {"vocabulary_map": {"<image>": 199}}),
+    "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1},
+    "gemma3n_text": {"intermediate_size": 64},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
 }
 
 
@@ -48,14 +65,14 @@ def _shrink(fields, widths):
             _shrink(inner, widths)
     numbers = {key: value for key, value in fields.items() if type(value) is int}
     heads = [key for key in numbers if re.fullmatch(_HEADS, key)]
-    factor = max(1, numbers[heads[0]] / HEADS) if heads else 1
     for key, value in numbers.items():
         if key in heads:
             fields[key] = min(value, HEADS)
         elif re.fullmatch(r"(\w+_)?(key_value|kv)_heads|kv_n_heads", key) and heads:
             fields[key] = min(value, HEADS if value == numbers[heads[0]] else 2)
         elif re.fullmatch(_WIDTH, key) and heads:
-            fields[key] = widths[value] = HEADS * round(value / factor / HEADS)
+            head_size = max(32, value // numbers[heads[0]] // 8 * 8)
+            fields[key] = widths[value] = min(numbers[heads[0]], HEADS) * head_size
         elif re.search(r"token_(id|index)$|_index$", key) and value >= VOCABULARY:
             fields[key] = VOCABULARY - 1 - value % 47
         for pattern, size in _SIZES.items():
@@ -67,6 +84,9 @@ def _shrink(fields, widths):
     for key in numbers:
         if re.fullmatch(_LAYERS, key):
             _keep_few_layers(fields, key)
+    if {"image_size", "patch_size"} <= numbers.keys():
+        fields["image_size"] = min(numbers["image_size"], 12 * numbers["patch_size"])
+    fields |= _FIXES.get(fields.get("model_type"), {})
 
 
 def _keep_few_layers(fields, count_key):

@@ -119,7 +119,7 @@ def main(families):
     for family in families or sorted(ARCHITECTURES):
         it = verdicts[family] = judge(family)
         towers = sum(name.startswith("tower") for name in it.runs)
-        detail = " ".join(it.detail.split())[:230]
+        detail = " ".join(it.detail.split())[:200]
         print(f"{family}: {it.outcome} [{len(it.runs)} runs, {towers} towers] {detail}", flush=True)
     print(transformers.__version__, dict(Counter(it.outcome for it in verdicts.values())))
     print("Refused:", ", ".join(name for name, it in verdicts.items() if it.outcome == "refused"))
