@@ -5,7 +5,7 @@ import json
 import pytest
 
 from jitcache import UsageError
-from jitcache.build.model import Serving, _pieces, model_variants, plan_model
+from jitcache.build.model import Serving, _pieces, families, model_variants, plan_model
 from jitcache.ops.catalog import OPERATORS
 from jitcache.store.bundle import Bundle
 
@@ -127,7 +127,8 @@ def test_heads_that_decode_cannot_serve_get_prefill(write):
 
 @pytest.mark.parametrize("kv_dtype", ["auto", "fp8", "fp8_e4m3"])
 def test_an_engines_variants_do_not_depend_on_tensor_parallelism(kv_dtype, write):
-    path, found = write("config.json", json.dumps(LLAMA | {"model_type": "gpt_oss"})), []
+    config = LLAMA | {"model_type": "gpt_oss", "head_dim": 128}
+    path, found = write("config.json", json.dumps(config)), []
     for tp in (1, 2, 32):
         variants = model_variants(path, Serving(tp=[tp], kv_dtypes=[kv_dtype]))
         names = ("append_to_slots", "prefill_attention")
@@ -253,3 +254,11 @@ assert not {"torch", "transformers"} & sys.modules.keys()
     assert python("-c", script, "org/tiny", **offline).stdout == "2\n"
     error = python("-c", script, "org/other", expect=1, **offline).stderr
     assert "no file or folder org/other, and the hub did not give it" in error
+
+
+def test_the_defaults_of_families_are_transformers_own():
+    from transformers import CONFIG_MAPPING
+
+    for family in CONFIG_MAPPING:
+        for name, value in families.defaults(family).items():
+            assert value is None or getattr(CONFIG_MAPPING[family], name) == value, (family, name)

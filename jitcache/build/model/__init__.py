@@ -107,7 +107,7 @@ def _pieces(
     """
     parts, language = list(find_parts(config)), language_model(config)
     for model in _deployments(language, folder, serving):
-        if refusal := engines.model_refusal(config, model):
+        if refusal := engines.model_refusal(config, parts, model):
             yield "attention", model, refusal
         for part in parts:
             if engines.is_called(part, model):

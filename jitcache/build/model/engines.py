@@ -16,11 +16,13 @@ def is_called(part: Part, model: ModelShard) -> bool:
     return not (model.engine == "vllm" and part.is_tower)
 
 
-def model_refusal(config: Fields, model: ModelShard) -> str | None:
+def model_refusal(config: Fields, parts: list[Part], model: ModelShard) -> str | None:
     """Return why the engine refuses the model as a whole, if it does."""
     family = str(config.get("model_type"))
-    if model.engine == "transformers" and family in families.REFUSED_IN_TRANSFORMERS:
-        return f"{family} has {families.REFUSED_IN_TRANSFORMERS[family]}"
+    if model.engine == "transformers":
+        for name in (family, *(part.family for part in parts)):
+            if name in families.REFUSED_IN_TRANSFORMERS:
+                return f"{name} has {families.REFUSED_IN_TRANSFORMERS[name]}"
     if model.engine != "vllm":
         return None
     if model.context_parallel:

@@ -50,6 +50,7 @@ class _Attention(BaseModel):
     )
     hidden_size: PositiveInt | None = _named("embed_dim", "hidden_size", "n_embd", "d_model", "dim")
     head_dim: int | None = _named("head_dim", "attention_head_dim", "kv_channels", "d_kv")
+    pad_head_dim_to_multiple_of: PositiveInt = 1
     v_head_dim: PositiveInt | None = None
     multi_query: bool = False
     new_decoder_architecture: bool = False  # Falcon's, under which multi_query means nothing
@@ -82,7 +83,8 @@ class _Attention(BaseModel):
             return self.head_dim
         if not self.hidden_size or self.hidden_size % self.heads:
             raise UsageError("it needs head_dim, or a hidden_size that the heads divide")
-        return self.hidden_size // self.heads
+        size = self.hidden_size // self.heads
+        return size + -size % self.pad_head_dim_to_multiple_of
 
     def latent(self) -> Latent | None:
         if not self.kv_lora_rank:
@@ -101,7 +103,7 @@ def language_model(config: Fields) -> Fields:
 
 def find_parts(fields: Fields, keys: tuple[str, ...] = ()) -> Iterator[Part]:
     """Yield those that have attention, or that must have it and do not say how much."""
-    own = families.DEFAULTS.get(str(fields.get("model_type")), {}) | fields
+    own = families.defaults(str(fields.get("model_type"))) | fields
     part = Part(keys, {key: value for key, value in own.items() if value is not None})
     inner = [
         found
@@ -149,18 +151,22 @@ def _kinds(part: Part) -> Iterator[tuple[bool, Fields]]:
     prefixes = [
         it[1] for key in fields if key not in _HEADS if (it := _PREFIXED_HEADS.fullmatch(key))
     ]
-    for prefix in prefixes:  # encoder_attention_heads, swa_num_attention_heads and their like
-        own = {key.removeprefix(prefix): it for key, it in fields.items() if key.startswith(prefix)}
-        own["num_attention_heads"] = own.get("num_attention_heads") or own["attention_heads"]
-        yield is_encoder or "encoder" in prefix, fields | own
-    if not prefixes or fields.keys() & _HEADS:
-        yield from ((is_encoder, fields | changes) for changes in _changes_by_layer(part))
+    for changes in _changes_by_layer(part):
+        if not prefixes or fields.keys() & _HEADS:
+            yield is_encoder, fields | changes
+        for prefix in prefixes:  # encoder_attention_heads, swa_num_attention_heads and their like
+            yield is_encoder or "encoder" in prefix, fields | changes | _under(prefix, fields)
+
+
+def _under(prefix: str, fields: Fields) -> Fields:
+    own = {key.removeprefix(prefix): it for key, it in fields.items() if key.startswith(prefix)}
+    return {"num_attention_heads": own.get("attention_heads")} | own
 
 
 def _changes_by_layer(part: Part) -> Iterator[Fields]:
     fields = part.fields
     try:
-        yield from families.OTHER_LAYERS.get(part.family, lambda _: [{}])(fields)
+        yield from families.LAYERS.get(part.family, lambda _: [{}])(fields)
         for heads in fields.get("num_attention_heads_per_layer", ()):
             yield {"num_attention_heads": heads}
         for changes in fields.get("per_layer_config", {}).values():

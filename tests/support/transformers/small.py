@@ -32,18 +32,26 @@ _SIZES = {
     r"(mamba|ssm)_(d_state|state_size|chunk_size)|chunk_size": 16,
 }
 _EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": "auto"}
 
 # What the defaults of a family leave unset, or what cannot be shrunk by rule.
 _FIXES = {
     **dict.fromkeys(("deepseek_v2", "dots1"), _EXPERTS),
-    **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), {"head_dim": 64}),
-    **dict.fromkeys(("chameleon", "emu3"), {"vocabulary_map": {"<image>": 199}}),
+    **{family: {"head_dim": 64} for family in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    **{
+        family: {"head_dim": 128, "rope_parameters": _MROPE}
+        for family in ("glm4v_text", "glm4v_moe_text")
+    },
+    **{family: {"vocabulary_map": {"<image>": 199}} for family in ("chameleon", "emu3")},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1},
     "gemma3n_text": {"intermediate_size": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2},
+    "moonshine": {"hidden_size": 144, "pad_head_dim_to_multiple_of": 8},
+    "nemotron": {"num_key_value_heads": 2},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
 }
 
@@ -104,7 +112,7 @@ def _keep_few_layers(fields, count_key):
     if fields.get("num_kv_shared_layers"):
         fields["num_kv_shared_layers"] = 0
     for key, value in fields.items():
-        if re.search("layer_ind|attn_layer|attention_layers", key) and isinstance(value, list):
+        if re.search("layer_ind|index_layers", key) and isinstance(value, list):
             fields[key] = [len(kept) - 1]
 
 

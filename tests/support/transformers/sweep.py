@@ -14,9 +14,10 @@ from pathlib import Path
 
 import torch
 import transformers
+from packaging.version import Version
 
 from jitcache import UsageError
-from jitcache.build.model import Serving, plan_model
+from jitcache.build.model import Serving, families, plan_model
 from jitcache.ops import register_transformers
 
 from .references import References, identity
@@ -72,7 +73,8 @@ def judge(family):
     if verdict.outcome in FAULTS:
         return verdict
     if verdict.outcome == "matches" and not references.calls:
-        return Verdict("has no attention", runs=verdict.runs)
+        outcome = "has no attention" if "padding: none" in results else "not built"
+        return Verdict(outcome, runs=verdict.runs)
 
     with tempfile.TemporaryDirectory() as folder:
         serving = Serving(dtypes=["bfloat16"], engines=["transformers"])
@@ -82,10 +84,13 @@ def judge(family):
             return verdict if verdict.outcome == "refused" else Verdict("incomplete", str(error))
     gaps = [gap for gap in plan.gaps if gap.part != "experts"]
     if verdict.outcome == "refused":
-        return verdict if gaps else Verdict(FAULTS[3], verdict.detail, verdict.runs)
+        named = gaps or Version(transformers.__version__) < Version(families.RELEASE)
+        return verdict if named else Verdict(FAULTS[3], verdict.detail, verdict.runs)
     if missed := references.variants - set(map(identity, plan.variants)):
         return Verdict("incomplete", str(min(missed)))
-    return Verdict("matches", "; ".join(map(str, gaps)), verdict.runs)
+    in_part = all(name.startswith("tower") for name in verdict.runs)
+    outcome = "matches in its towers, which alone could be run" if in_part else "matches"
+    return Verdict(outcome, "; ".join(map(str, gaps)), verdict.runs)
 
 
 def _compare(family, config, results):
@@ -112,11 +117,11 @@ def _compare(family, config, results):
     return verdict
 
 
-def main(families):
+def main(chosen):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
     verdicts = {}
-    for family in families or sorted(ARCHITECTURES):
+    for family in chosen or sorted(ARCHITECTURES):
         it = verdicts[family] = judge(family)
         towers = sum(name.startswith("tower") for name in it.runs)
         detail = " ".join(it.detail.split())[:200]
