@@ -34,6 +34,7 @@ def test_right_or_refused_and_prebuilt(family):
 @torch.no_grad()
 def test_on_the_kernels_of_a_bundle(family, command, monkeypatch, tmp_path, tmp_path_factory):
     register_transformers()
+    monkeypatch.setattr("jitcache.build.model.read_experts", lambda *_: [])  # they are not chosen
     try:
         config = small_config(family)
         exact = build(family, config, "eager").cuda()
