@@ -107,7 +107,7 @@ def _pieces(
     """
     parts, language = list(find_parts(config)), language_model(config)
     for model in _deployments(language, folder, serving):
-        if refusal := engines.model_refusal(config, parts, model):
+        if refusal := engines.model_refusal(config, model):
             yield "attention", model, refusal
         for part in parts:
             if engines.is_called(part, model):
@@ -133,7 +133,7 @@ def _attention(
         return
     for layer, tp in itertools.product(layers, degrees):
         own = _shard(layer, tp) if layer.cached else layer  # its heads choose no variant
-        yield replace(model, attention=(own,)), engines.layer_refusal(layer, model)
+        yield replace(model, attention=(own,)), engines.layer_refusal(part, layer, model)
 
 
 def _deployments(language: Fields, folder: Path, serving: Serving) -> Iterator[ModelShard]:

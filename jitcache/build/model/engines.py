@@ -16,13 +16,11 @@ def is_called(part: Part, model: ModelShard) -> bool:
     return not (model.engine == "vllm" and part.is_tower)
 
 
-def model_refusal(config: Fields, parts: list[Part], model: ModelShard) -> str | None:
+def model_refusal(config: Fields, model: ModelShard) -> str | None:
     """Return why the engine refuses the model as a whole, if it does."""
     family = str(config.get("model_type"))
     if model.engine == "transformers":
-        for name in (family, *(part.family for part in parts)):
-            if name in families.REFUSED_IN_TRANSFORMERS:
-                return f"{name} has {families.REFUSED_IN_TRANSFORMERS[name]}"
+        return _family_refusal(family)
     if model.engine != "vllm":
         return None
     if model.context_parallel:
@@ -34,10 +32,11 @@ def model_refusal(config: Fields, parts: list[Part], model: ModelShard) -> str |
     return None
 
 
-def layer_refusal(layer: AttentionLayer, model: ModelShard) -> str | None:
+def layer_refusal(part: Part, layer: AttentionLayer, model: ModelShard) -> str | None:
     """The same for a kind of layer, beyond what the operators themselves refuse."""
-    if model.engine == "transformers" and layer.alibi:
-        return "transformers' models with ALiBi have attention code of their own"
+    if model.engine == "transformers":
+        with_alibi = "its ALiBi comes in an additive mask" if layer.alibi else None
+        return _family_refusal(part.family) or with_alibi
     if model.engine != "vllm":
         return None
     if layer.latent:
@@ -53,6 +52,11 @@ def layer_refusal(layer: AttentionLayer, model: ModelShard) -> str | None:
         if cache.name == E4M3 and layer.head_dim % 16:
             return f"an fp8 cache needs a head size that is a multiple of 16, not {layer.head_dim}"
     return None
+
+
+def _family_refusal(family: str) -> str | None:
+    what = families.REFUSED_IN_TRANSFORMERS.get(family)
+    return f"{family} has {what}" if what else None
 
 
 def asks_for_fp8_cache(language: Fields, folder: Path) -> bool:

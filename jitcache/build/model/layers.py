@@ -166,7 +166,7 @@ def _under(prefix: str, fields: Fields) -> Fields:
 def _changes_by_layer(part: Part) -> Iterator[Fields]:
     fields = part.fields
     try:
-        yield from families.LAYERS.get(part.family, lambda _: [{}])(fields)
+        yield from families.LAYERS[part.family](fields) if part.family in families.LAYERS else [{}]
         for heads in fields.get("num_attention_heads_per_layer", ()):
             yield {"num_attention_heads": heads}
         for changes in fields.get("per_layer_config", {}).values():

@@ -67,6 +67,9 @@ def _mask_options(
     if mask is None:
         causal = others.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
+        if causal and queries > 1 and type(module).__module__.startswith("transformers."):
+            # SDPA would apply the causal rule here, and the model's eager attention would not.
+            refuse_argument(module, "needs an attention_mask for a causal layer")
         return {"causal": causal, "window": others.get("sliding_window") if causal else None}
     if mask.dtype == q.dtype:
         mask = as_boolean(mask)
@@ -81,8 +84,7 @@ def _mask_options(
 
 def _attend_to_batch(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]
-) -> torch.Tensor:
-    out: torch.Tensor
+) -> Any:
     requests, _, queries, head_dim = q.shape
     if "cu_seqlens" in options:
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
@@ -93,5 +95,4 @@ def _attend_to_batch(
         lens = options.pop("kv_lens")
         out = decode_attention(q.squeeze(2), (k, v), lens, layout="HND", **options)
         return out.unsqueeze(1)
-    out = prefill_attention(q.transpose(1, 2), (k, v), layout="HND", **options)
-    return out
+    return prefill_attention(q.transpose(1, 2), (k, v), layout="HND", **options)

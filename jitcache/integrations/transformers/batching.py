@@ -55,11 +55,10 @@ def attend_to_step(
     v: torch.Tensor,
     step: dict[str, Any],
     options: dict[str, Any],
-) -> torch.Tensor:
+) -> Any:
     """The inputs are [1, heads, tokens, D], and may end in tokens that only pad a CUDA graph."""
     q, cache, window = _ragged(q), step.get("cache"), _window_of(module)
     bounds, key_bounds = step["cu_seq_lens_q"], step["cu_seq_lens_k"]
-    out: torch.Tensor
     if cache is None:
         if isinstance(key_bounds, dict):
             refuse_argument(module, "needs each layer to have read the paged cache")

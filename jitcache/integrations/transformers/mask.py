@@ -1,5 +1,6 @@
 """The mask that a model gets from this implementation, and hands to each layer's attention."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -19,12 +20,31 @@ class Mask:
         shape: That of the dense mask which this stands for: (requests, 1, queries, keys).
         options: With `cu_seqlens`, the requests are to be joined into one ragged batch. With one
             query, `kv_lens` and `kv_starts` are the only ones, and `decode_attention` takes them.
+        of_last: Makes the mask of the last so many queries.
     """
 
     ndim = 4
 
-    def __init__(self, family: str, shape: tuple[int, ...], options: dict[str, Any]) -> None:
-        self.family, self.shape, self.options = family, shape, options
+    def __init__(
+        self,
+        family: str,
+        shape: tuple[int, ...],
+        options: dict[str, Any],
+        of_last: Callable[[int], "Mask"],
+    ) -> None:
+        self.family, self.shape, self.options, self._of_last = family, shape, options, of_last
+
+    def __getitem__(self, index: Any) -> "Mask":
+        """Gemma 4 runs its last layers on the last queries alone, with `mask[:, :, -n:, :]`."""
+        parts = index if isinstance(index, tuple) else ()
+        if len(parts) != 4 or not all(isinstance(it, slice) for it in parts):
+            self._refuse()
+        kept = [range(size)[it] for size, it in zip(self.shape, parts, strict=True)]
+        wanted = [range(size) for size in self.shape]
+        wanted[2] = wanted[2][-len(kept[2]) :]
+        if kept != wanted:
+            self._refuse()
+        return self if len(kept[2]) == self.shape[2] else self._of_last(len(kept[2]))
 
     def dim(self) -> int:
         return self.ndim
@@ -37,12 +57,12 @@ class Mask:
         if others or not isinstance(device, (torch.device, str, int)):
             self._refuse()
         moved = {name: _move(value, device) for name, value in self.options.items()}
-        return Mask(self.family, self.shape, moved)
+        return Mask(self.family, self.shape, moved, lambda n: self._of_last(n).to(device))
 
     def _refuse(self, *_: Any) -> NoReturn:
         refuse_own_attention(self.family, "reads the attention mask itself")
 
-    __getitem__ = __setitem__ = __iter__ = __bool__ = __invert__ = __neg__ = _refuse
+    __setitem__ = __iter__ = __bool__ = __invert__ = __neg__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
     __and__ = __rand__ = __or__ = __ror__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse

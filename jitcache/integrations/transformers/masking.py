@@ -1,5 +1,6 @@
 """Makes a pass's `Mask`, once for all layers: lengths where they can say it, and else bits."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,13 +28,22 @@ def make_mask(**request: Any) -> Mask:
         never_none = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         options = {"mask": pack_mask(sdpa_mask(**{**request, **never_none})[:, 0])}
     shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
-    return Mask(getattr(request.get("config"), "model_type", "this model"), shape, options)
+    family = getattr(request.get("config"), "model_type", "this model")
+    end = request["q_offset"] + request["q_length"]  # now: a static cache advances it in place
+    return Mask(family, shape, options, partial(_of_last, request, end))
+
+
+def _of_last(request: dict[str, Any], end: Any, queries: int) -> Mask:
+    return make_mask(**{**request, "q_length": queries, "q_offset": end - queries})
 
 
 def as_boolean(bias: torch.Tensor) -> torch.Tensor:
-    """Return the keys that an additive mask leaves; or the mask itself, if it may do more."""
-    seen = bias == 0
-    only_hides = _may_wait(bias) and (seen | (bias <= torch.finfo(bias.dtype).min)).all()
+    """Return the keys that an additive mask leaves; or the mask itself, if it may do more.
+
+    That includes one which hides all of a query's keys: eager attention then averages over them.
+    """
+    seen, hidden = bias == 0, bias <= torch.finfo(bias.dtype).min
+    only_hides = _may_wait(bias) and (seen | hidden).all() & seen.any(-1).all()
     return seen if only_hides else bias
 
 

@@ -7,6 +7,7 @@ from transformers.models.llama import modeling_llama
 
 from jitcache import UsageError
 from jitcache.integrations.transformers import refusals
+from jitcache.integrations.transformers.attention import attend
 from jitcache.ops import register_transformers
 from support import EXAMPLES
 from support.transformers.models import (
@@ -165,6 +166,8 @@ def test_what_it_cannot_do_is_refused():
     for name in ("indices", "block_indices", "sinks", "cu_seq_lens_q"):
         with pytest.raises(UsageError, match=f"does not take transformers' {name}"):
             model(tokens, **{name: tokens})
+    with pytest.raises(UsageError, match="needs an attention_mask for a causal layer"):
+        attend(model.model.layers[0].self_attn, *torch.zeros(3, 1, 1, 2, 64))
     with pytest.raises(UsageError, match="no dropout"):
         model.train()(tokens)
     with pytest.raises(UsageError, match="q's dtype must be float16"):

@@ -85,6 +85,14 @@ def test_a_cache_that_has_dropped_its_first_tokens(create, cache_type, past, que
     assert "mask" not in options
 
 
+@pytest.mark.parametrize("last", [1, 5])
+@pytest.mark.parametrize("padding", ["left", "between"])
+@pytest.mark.parametrize("create", [CAUSAL, WINDOW, CHUNKS, AROUND])
+def test_the_mask_of_the_last_queries(create, padding, last):
+    real, embeddings = real_tokens(padding, "cpu"), torch.zeros(3, TOKENS, 0)
+    check(lambda config, _: create(config, embeddings, real, None)[:, :, -last:, :], "cpu", last)
+
+
 @on_each_device
 @pytest.mark.parametrize("queries", [1, 7, 400])
 def test_cross_attention(queries, device):
@@ -118,6 +126,7 @@ def test_what_is_laid_over_a_mask_is_kept(create, overlay, device):
         partial(operator.iadd, torch.zeros(1)),
         partial(operator.sub, 1.0),
         lambda mask: mask[:, 0],
+        lambda mask: mask[:1, :, -1:, :],
         lambda mask: mask == 0,
         lambda mask: mask.dtype,
         lambda mask: mask.to(torch.half),
@@ -139,8 +148,9 @@ def test_an_additive_mask_may_only_hide_keys():
         out, _ = attend(torch.nn.Identity(), q, q, q, bias)
     wanted = torch.nn.functional.scaled_dot_product_attention(q, q, q, bias)
     torch.testing.assert_close(out, wanted.transpose(1, 2))
-    with pytest.raises(UsageError, match=r"it is torch\.float32 \[1, 1, 5, 5\]"):
-        attend(torch.nn.Identity(), q, q, q, bias + torch.eye(5))
+    for other in (bias + torch.eye(5), torch.full_like(bias, -torch.inf)):
+        with pytest.raises(UsageError, match=r"it is torch\.float32 \[1, 1, 5, 5\]"):
+            attend(torch.nn.Identity(), q, q, q, other)
 
 
 def test_a_mask_for_other_keys_is_refused():

@@ -134,4 +134,5 @@ def _tower_inputs(tower):
         return [{first: _noise(tower, 1, 3, side, side)}]
     frames = 2 * size("max_source_positions", default=32)
     shapes = {"input_values": [(2, 8000)], "input_features": [(2, mels, frames), (2, 64, mels)]}
+    shapes["input_features"].append((2, 64, 128))
     return [{first: _noise(tower, *it)} for it in shapes.get(first, [(2, 16, width)])]

@@ -48,6 +48,12 @@ _FIXES = {
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1},
     "gemma3n_text": {"intermediate_size": 64},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "per_layer_config": {layer: {"head_dim": 512} for layer in (1, 3)},
+        "num_kv_shared_layers": 2,
+    },
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2},
     "moonshine": {"hidden_size": 144, "pad_head_dim_to_multiple_of": 8},
     "nemotron": {"num_key_value_heads": 2},
@@ -58,7 +64,8 @@ _FIXES = {
 
 def small_config(family):
     """Heads keep their size, so each part of a model keeps its own variants."""
-    default = transformers.CONFIG_MAPPING[family]()
+    towers = {"vision_config": {}, "audio_config": {}} if family == "gemma4" else {}
+    default = transformers.CONFIG_MAPPING[family](**towers)
     fields = default.to_dict()
     widths = {}
     _shrink(fields, widths)
