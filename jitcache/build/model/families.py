@@ -105,9 +105,9 @@ _OWN_ATTENTION = _names("""
     big_bird bigbird_pegasus blip bloom convbert cpmant deberta deberta-v2 deepseek_ocr2
     deepseek_v4 deepseek_vl_hybrid doge flaubert fsmt funnel gemma4_audio git got_ocr2 gpt_neo
     gpt_neox_japanese granite_speech granite_speech_plus ibert kosmos-2 led longformer luke
-    megatron-bert mpnet mpt mra mvp nystromformer openai-gpt perceiver pp_chart2table prophetnet
-    reformer rembert roformer rwkv speecht5 squeezebert t5gemma2 tapas trocr unlimited_ocr xglm
-    xlm xlnet yoso
+    megatron-bert mpnet mpt mra mvp nllb-moe nystromformer openai-gpt perceiver pp_chart2table
+    prophetnet reformer rembert roformer rwkv speecht5 squeezebert t5gemma2 tapas trocr
+    unlimited_ocr xglm xlm xlnet yoso
 """)
 _POSITION_BIAS = _names("""
     inkling2_loop_text inkling2_text inkling_text longt5 mt5 parakeet_encoder pix2struct

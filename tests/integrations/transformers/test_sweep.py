@@ -15,7 +15,7 @@ from support.transformers.sweep import FAULTS, eager_results, error_of, judge, w
 
 SERVED = ["bert", "deepseek_v3", "gemma3", "gemma4_text", "gpt_oss", "llama4_text", "mimo_v2_flash"]
 SERVED += ["modernbert", "qwen3_vl", "whisper"]
-REFUSED = ["bigbird_pegasus", "deepseek_v4", "doge", "git", "t5gemma2"]
+REFUSED = ["bigbird_pegasus", "deepseek_v4", "doge", "git", "nllb-moe", "t5gemma2"]
 SAMPLE = random.Random(0).sample(sorted(ARCHITECTURES.keys() - {*SERVED, *REFUSED}), 10)
 
 
@@ -59,5 +59,10 @@ def test_on_the_kernels_of_a_bundle(family, command, monkeypatch, tmp_path, tmp_
     plain, ours = copy.deepcopy(exact).half(), build(family, config, "jitcache").cuda().half()
     results = eager_results(exact)
     for name, (run, wanted) in results.items():
-        assert error_of(run(ours), wanted) <= 2 * error_of(run(plain), wanted), name
+        try:
+            error = error_of(run(ours), wanted)
+        except UsageError as refusal:
+            assert family not in SERVED
+            pytest.skip(f"{name} is refused: {refusal}")
+        assert error <= 2 * error_of(run(plain), wanted), name
     assert frozen.stats().hits["bundle"] or not results

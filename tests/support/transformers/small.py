@@ -28,7 +28,7 @@ _SIZES = {
     r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|zero_expert_num": 2,
     r"n_groups?|topk_group|first_k_dense_replace|num_dense_layers": 1,
     r"linear_num_(key_|value_)?heads|(attn|expert)_layer_period|full_attention_interval": 2,
-    r"(attn|expert)_layer_offset": 1,
+    r"(attn|expert)_layer_offset|\w*sparse_step|moe_layer_(freq|interval)": 1,
     r"(mamba|ssm)_(d_state|state_size|chunk_size)|chunk_size": 16,
 }
 _EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
