@@ -1,4 +1,4 @@
-"""vLLM on Llama-3-8B's sizes with 8 layers: our attention beside its default backend.
+"""vLLM on the sizes of Llama-3-8B and Qwen3-30B-A3B, with 8 layers: our plugin beside its defaults.
 
 `python -m benchmarks.engine --steps FILE` also writes each step as a line of JSON, whose `lengths`
 are in the form that paged.py's rows take.
@@ -7,8 +7,10 @@ are in the form that paged.py's rows take.
 import argparse
 import json
 import multiprocessing
+import os
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache
@@ -18,9 +20,10 @@ from typing import Any, NamedTuple
 
 from .measure import print_table, require_gpu, span
 
-CONFIG = Path(__file__).parent.parent / "examples/llama.json"
+EXAMPLES = Path(__file__).parent.parent / "examples"
+MODELS = {"llama": "LlamaForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
 LAYERS, ROUNDS = 8, 3
-BACKENDS = ("CUSTOM", "auto")
+PARTS = ("attention", "experts")
 OPTIONS = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,
@@ -33,6 +36,7 @@ OPTIONS = {
 }
 
 Lengths = list[tuple[int, int]]  # each request's queries, and its length with them
+Parts = tuple[str, ...]  # those of PARTS that run on our kernels
 
 
 class Workload(NamedTuple):
@@ -50,18 +54,23 @@ WORKLOADS = [
 
 
 @cache
-def engine(folder: str, backend: str) -> Any:
+def engine(folder: str, parts: Parts) -> Any:
     """It lives as long as its process, which has no other."""
+    os.environ["JITCACHE_VLLM_EXPERTS"] = str(int("experts" in parts))
     from vllm import LLM
 
-    return LLM(folder, attention_backend=backend, **OPTIONS)
+    llm = LLM(folder, attention_backend="CUSTOM" if "attention" in parts else "auto", **OPTIONS)
+    for layer in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values():
+        if experts := getattr(layer, "routed_experts", None):
+            assert hasattr(experts.quant_method, "vllm_class") == ("experts" in parts)
+    return llm
 
 
-def run(folder: str, backend: str, load: Workload, log: bool) -> tuple[float, list[Lengths]]:
+def run(folder: str, parts: Parts, load: Workload, log: bool) -> tuple[float, list[Lengths]]:
     """Return the seconds that the workload took and, with `log`, its steps."""
     from vllm import SamplingParams
 
-    llm, rng = engine(folder, backend), Random(0)
+    llm, rng = engine(folder, parts), Random(0)
     lengths = [(rng.randint(*load.prompt), rng.randint(*load.new)) for _ in range(load.requests)]
     prompts = [{"prompt_token_ids": rng.choices(range(100), k=count)} for count, _ in lengths]
     greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False}
@@ -84,22 +93,25 @@ def run(folder: str, backend: str, load: Workload, log: bool) -> tuple[float, li
     return seconds, steps
 
 
-def compare(folder: str, rounds: int, steps_file: Path | None) -> list[list[float]]:
-    """Return each workload's best time on each backend. The two engines take turns."""
+def compare(folder: str, ours: Parts, rounds: int, steps_file: Path | None) -> list[list[float]]:
+    """Return each workload's best time with our parts and without. The two engines take turns."""
     times: list[list[float]] = []
     logged: dict[str, list[Lengths]] = {}
+    setups = (ours, ())
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
-        pools = {it: stack.enter_context(ProcessPoolExecutor(1, spawn)) for it in BACKENDS}
-        for started in [pools[it].submit(run, folder, it, WARM_UP, False) for it in BACKENDS]:
+        pools = {it: stack.enter_context(ProcessPoolExecutor(1, spawn)) for it in setups}
+        for started in [pools[it].submit(run, folder, it, WARM_UP, False) for it in setups]:
             started.result()
         for load in WORKLOADS:
-            best = dict.fromkeys(BACKENDS, float("inf"))
-            for backend in BACKENDS * rounds:
-                turn = pools[backend].submit(run, folder, backend, load, bool(steps_file))
+            best = dict.fromkeys(setups, float("inf"))
+            for parts in setups * rounds:
+                turn = pools[parts].submit(run, folder, parts, load, bool(steps_file))
                 seconds, logged[load.name] = turn.result()
-                best[backend] = min(best[backend], seconds)
-                print(f"{load.name}, {backend}: {seconds:.2f} s", flush=True)
+                best[parts] = min(best[parts], seconds)
+                print(
+                    f"{load.name}, {' and '.join(parts) or 'defaults'}: {seconds:.2f} s", flush=True
+                )
             times.append(list(best.values()))
     if steps_file:
         lines = ({"workload": name, "lengths": it} for name in logged for it in logged[name])
@@ -107,23 +119,33 @@ def compare(folder: str, rounds: int, steps_file: Path | None) -> list[list[floa
     return times
 
 
-def main(rounds: int = ROUNDS, steps_file: Path | None = None) -> None:
-    gpu = require_gpu()
-    changes = {"num_hidden_layers": LAYERS, "architectures": ["LlamaForCausalLM"]}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(json.loads(CONFIG.read_text()) | changes))
-        times = compare(folder, rounds, steps_file)
-    rows = []
-    for load, (ours, default) in zip(WORKLOADS, times, strict=True):
-        sizes = load.requests, span(load.prompt), span(load.new)
-        rows.append((load.name, *sizes, f"{ours:.2f}", f"{default:.2f}", f"{default / ours:.3f}x"))
-    headings = ("Workload", "Requests", "Prompt", "New tokens", "s", "vLLM's default", "Speed")
-    print_table(f"A whole engine, {gpu}", headings, rows)
+def main(
+    rounds: int = ROUNDS,
+    steps_file: Path | None = None,
+    models: Sequence[str] = tuple(MODELS),
+    ours: Parts = PARTS,
+) -> None:
+    gpu, rows = require_gpu(), []
+    for model in models:
+        config = json.loads((EXAMPLES / f"{model}.json").read_text())
+        config |= {"num_hidden_layers": LAYERS, "architectures": [MODELS[model]]}
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            times = compare(folder, ours, rounds, steps_file)
+        for load, (own, default) in zip(WORKLOADS, times, strict=True):
+            sizes = load.requests, span(load.prompt), span(load.new)
+            figures = f"{own:.2f}", f"{default:.2f}", f"{default / own:.3f}x"
+            rows.append((model, load.name, *sizes, *figures))
+    headings = ("Model", "Workload", "Requests", "Prompt", "New tokens", "s", "vLLM's default")
+    print_table(f"A whole engine, {gpu}", (*headings, "Speed"), rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engine")
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="turns for each engine")
     parser.add_argument("--steps", type=Path, metavar="FILE", help="write the steps' shapes there")
-    arguments = parser.parse_args()
-    main(arguments.rounds, arguments.steps)
+    parser.add_argument("--model", choices=MODELS, help="by default all, or llama with --steps")
+    parser.add_argument("--only", choices=PARTS, help="leave the other part to vLLM")
+    given = parser.parse_args()
+    models = [given.model] if given.model else ["llama"] if given.steps else list(MODELS)
+    main(given.rounds, given.steps, models, (given.only,) if given.only else PARTS)

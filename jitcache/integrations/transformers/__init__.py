@@ -4,6 +4,7 @@ import torch
 
 from .attention import attend
 from .batching import admit_to_batching
+from .experts import register_experts
 from .masking import make_mask
 from .refusals import guard_models, refused_keywords
 
@@ -11,7 +12,10 @@ NAME = "jitcache"
 
 
 def register_transformers() -> None:
-    """Let transformers models take `attn_implementation="jitcache"`. See docs/transformers.md."""
+    """Let transformers models take `attn_implementation="jitcache"`, and `experts_implementation`.
+
+    See docs/transformers.md and docs/experts.md.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     if NAME in AttentionInterface():
@@ -21,3 +25,4 @@ def register_transformers() -> None:
     AttentionMaskInterface.register(NAME, make_mask)
     guard_models(NAME)
     admit_to_batching(NAME)
+    register_experts(NAME)

@@ -9,7 +9,13 @@ from jitcache import UsageError
 from jitcache.integrations.transformers import refusals
 from jitcache.ops import register_transformers
 from support import EXAMPLES
-from support.transformers.models import FAMILIES, SIZES, assert_within_16_bit_error, eager, make_model
+from support.transformers.models import (
+    FAMILIES,
+    SIZES,
+    assert_within_16_bit_error,
+    eager,
+    make_model,
+)
 
 PROMPT, NEW = 150, 4
 PADDING = {

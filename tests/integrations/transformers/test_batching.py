@@ -38,7 +38,9 @@ def errors_of(results, exact):
     errors = []
     for it in results:
         tokens = torch.tensor([it.prompt_ids + it.generated_tokens], device=exact.device)
-        wanted = exact(tokens).logits[0, -NEW - 1 : -1].log_softmax(-1)[range(NEW), tokens[0, -NEW:]]
+        wanted = (
+            exact(tokens).logits[0, -NEW - 1 : -1].log_softmax(-1)[range(NEW), tokens[0, -NEW:]]
+        )
         errors.append(wanted.cpu() - torch.tensor(it.logprobs))
     return torch.cat(errors)
 

@@ -23,7 +23,9 @@ AROUND = masks.create_bidirectional_sliding_window_mask
 PADDING = {"none": [], "left": [slice(37)], "right": [slice(101, None)], "between": [slice(9, 12)]}
 PADDING["both"] = PADDING["left"] + PADDING["right"]
 
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 def make_config(attention="jitcache"):
@@ -93,7 +95,9 @@ def test_cross_attention(queries, device):
 @on_each_device
 @pytest.mark.parametrize("create", [CAUSAL, WINDOW, CHUNKS])
 def test_packed_sequences_are_a_ragged_batch(create, device):
-    positions = torch.arange(TOKENS, device=device) % torch.tensor([[60], [1], [999]], device=device)
+    positions = torch.arange(TOKENS, device=device) % torch.tensor(
+        [[60], [1], [999]], device=device
+    )
     options = check(lambda *args: create(*args, None, None, positions), device)
     assert ("cu_seqlens" in options) == (create is not CHUNKS)
 

@@ -4,6 +4,7 @@ Its layers fall back to plain PyTorch, and its Triton kernels run in Triton's in
 scheduler, the cache manager and the model runners are those that a GPU would have.
 """
 
+import os
 import sys
 from functools import cache
 from types import ModuleType, SimpleNamespace
@@ -38,7 +39,8 @@ class PosingAsHopper(CpuPlatform):
         if hasattr(config.kernel_config, "enable_jit_warmup"):  # it needs Triton's compiler
             config.kernel_config.enable_jit_warmup = False
         _mend_the_interpreter()
-        if config.model_config.hf_config.model_type == "gpt_oss":
+        family = config.model_config and config.model_config.hf_config.model_type
+        if family == "gpt_oss" and not os.environ.get("JITCACHE_VLLM_EXPERTS"):
             _run_experts_in_pytorch()
 
     @classmethod

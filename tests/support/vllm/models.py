@@ -15,6 +15,8 @@ _WINDOWS = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_att
 _GEMMA = _ROTARY | _WINDOWS | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 256}
 # Every token takes all experts, or a rounding error could change its route.
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4}
+_SHARED_AND_ROUTED = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+_SHARED_AND_ROUTED |= {"shared_expert_intermediate_size": 128}
 _CHUNKS = {"attention_chunk_size": 64, "no_rope_layers": [1, 0], "use_qk_norm": False}
 _NO_EXPERTS = {"moe_layers": [], "interleave_moe_layer_step": 0, "intermediate_size_mlp": 256}
 
@@ -24,6 +26,7 @@ MODELS = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 144},
     "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 64},
     "gpt_oss": _ROTARY | _HEADS | _WINDOWS | _EXPERTS | {"head_dim": 64},
+    "qwen2_moe": _ROTARY | _HEADS | _SHARED_AND_ROUTED | {"hidden_size": 512},
     "bloom": _COMMON | {"hidden_size": 384, "n_head": 6, "dtype": "float16"},
 }
 

@@ -1,0 +1,130 @@
+"""The experts implementation "jitcache". The model's own router has chosen the experts."""
+
+from typing import Any
+
+import torch
+
+from ... import ops
+from ...errors import UsageError
+from ...ops import BlockFp8, ChannelFp8
+from ...ops.moe.formats.block_fp8 import BLOCK
+from ..experts import report_fallback, try_layer
+from .activations import find_activation
+from .no_backward import without_backward
+
+_FALLBACK = "grouped_mm"
+
+
+def register_experts(name: str) -> None:
+    """FP8 checkpoints have a module and a table of implementations of their own."""
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    torch.compiler.assume_constant_result(_prepare)  # no decorator: it imports Dynamo
+    for table in (ALL_EXPERTS_FUNCTIONS, ALL_FP8_EXPERTS_FUNCTIONS):
+        table.register(name, _forward_or(table[_FALLBACK]))
+
+
+def _forward_or(fallback: Any) -> Any:
+    def forward(
+        module: Any,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor,
+        top_k_weights: torch.Tensor,
+    ) -> Any:
+        activation = _prepare(module, hidden_states.dtype, top_k_index.shape[-1])
+        if not activation:
+            return fallback(module, hidden_states, top_k_index, top_k_weights)
+        return _run(module, hidden_states, top_k_index, top_k_weights, dict(activation))
+
+    return forward
+
+
+def _run(
+    module: Any,
+    hidden_states: torch.Tensor,
+    experts: torch.Tensor,
+    weights: torch.Tensor,
+    activation: dict[str, Any],
+) -> torch.Tensor:
+    x = hidden_states.detach().to(_compute_dtype(module, hidden_states.dtype)).contiguous()
+    factors = weights.detach() if weights.dtype == x.dtype else weights.detach().float()
+    routing = factors.contiguous(), experts.contiguous()
+    out = ops.moe(x, *_weights(module), *routing, **_biases(module), **activation)
+    if torch.is_grad_enabled():
+        out = without_backward(out, hidden_states, weights, *module.parameters())
+    return out.to(hidden_states.dtype)
+
+
+def _prepare(module: Any, dtype: torch.dtype, top_k: int) -> tuple[tuple[str, str], ...]:
+    """Return the activation's keywords, or none for a layer that is left to transformers.
+
+    The answer is kept with the module, until its weights are moved, cast or laid out anew.
+    """
+    down = module.down_proj
+    state = dtype, top_k, down.dtype, down.device, down.stride()
+    kept = module.__dict__.get("_jitcache")
+    if kept is None or kept[0] != state:
+        try:
+            activation = _check(module, _compute_dtype(module, dtype), top_k)
+        except UsageError as error:
+            report_fallback("transformers", str(error))
+            activation = {}
+        kept = module._jitcache = (*state[:-1], down.stride()), tuple(activation.items())
+    return kept[1]
+
+
+def _check(module: Any, dtype: torch.dtype, top_k: int) -> dict[str, str]:
+    if getattr(module, "has_post_expert_norm", False):
+        raise UsageError("no operator has a norm after each expert")
+    if (block := getattr(module, "block_size", None)) and list(block) != [BLOCK, BLOCK]:
+        raise UsageError(f"no operator serves FP8 in blocks of {list(block)}")
+    activation = find_activation(module)
+    if module.is_transposed:
+        for name in _projections(module):
+            _store_transposed(getattr(module, name))
+    down = module.down_proj
+    x = torch.zeros(
+        1, down.shape[2 if module.is_transposed else 1], dtype=dtype, device=down.device
+    )
+    try_layer(x, *_weights(module), top_k=top_k, **_biases(module), **activation)
+    return activation
+
+
+def _store_transposed(weight: torch.Tensor) -> None:
+    """Make K contiguous in `[experts, K, F]`. The shape and the values stay, and so no copy does."""
+    with torch.inference_mode(weight.is_inference()):
+        weight.data = weight.data.mT.contiguous().mT
+
+
+def _projections(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def _compute_dtype(module: Any, given: torch.dtype) -> torch.dtype:
+    """Under autocast a norm hands float32 to 16-bit weights."""
+    stored: torch.dtype = module.down_proj.dtype
+    return given if stored.itemsize == 1 else stored
+
+
+def _weights(module: Any) -> tuple[Any, Any]:
+    up, down = _projections(module)
+    return _weight(module, up), _weight(module, down)
+
+
+def _weight(module: Any, name: str) -> Any:
+    values = getattr(module, name).detach()
+    if values.dtype.itemsize > 1:
+        return values.mT if module.is_transposed else values
+    scales = getattr(module, f"{name}_scale_inv").detach().float()
+    if module.block_size:
+        return BlockFp8(values, scales)
+    parts = scales.flatten(1)  # one, or one each for the gate and the up projection
+    return ChannelFp8(values, parts.repeat_interleave(values.shape[1] // parts.shape[1], 1))
+
+
+def _biases(module: Any) -> dict[str, Any]:
+    if not module.has_bias:
+        return {}
+    up, down = (getattr(module, f"{name}_bias").detach() for name in _projections(module))
+    return {"up_bias": up, "down_bias": down}
