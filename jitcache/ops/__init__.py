@@ -19,10 +19,18 @@ if TYPE_CHECKING:
     from .attention.tree_mask import prepare_tree_mask as prepare_tree_mask
     from .moe.formats.block_fp8 import BlockFp8 as BlockFp8
     from .moe.formats.block_fp8 import quantize_fp8 as quantize_fp8
+    from .moe.formats.channel_fp8 import ChannelFp8 as ChannelFp8
+    from .moe.formats.int4 import Int4 as Int4
+    from .moe.formats.mxfp4 import Mxfp4 as Mxfp4
     from .moe.formats.nvfp4 import Nvfp4 as Nvfp4
     from .moe.formats.nvfp4 import quantize_nvfp4 as quantize_nvfp4
     from .moe.gemm import grouped_gemm as grouped_gemm
+    from .moe.layer import moe as moe
     from .moe.route import route as route
+
+# `moe` is an operator here. Python binds a subpackage to its name only when it first loads it.
+import_module(".moe", __name__)
+del globals()["moe"]
 
 # The catalogue has the operators themselves.
 _OTHERS = {
@@ -31,6 +39,9 @@ _OTHERS = {
     "supports": ".attention.decode.dispatch",
     "Rope": ".attention.rope",
     "BlockFp8": ".moe.formats.block_fp8",
+    "ChannelFp8": ".moe.formats.channel_fp8",
+    "Int4": ".moe.formats.int4",
+    "Mxfp4": ".moe.formats.mxfp4",
     "Nvfp4": ".moe.formats.nvfp4",
 }
 

@@ -1,58 +1,16 @@
-// Brings tokens into the order of channels that NVFP4 weights are widened in: see nvfp4.cuh.
-// NVFP4 tokens are widened on the way, exactly. Their global scale is left for the GEMM.
-#include "../../common/sync.cuh"
-#include "nvfp4.cuh"
+// Arranges the tokens of a grouped GEMM with 4-bit weights.
+#include "arrange.cuh"
 
 namespace jc::gemm {
 
 constexpr int arrange_threads = 256;
 
-struct ArrangeParams {
-  const u8 *x, *scales;
-  uint4* out;                   // dense, with its rows padded by zeros to 64 channels
-  i64 x_stride, scales_stride;  // in bytes
-  int rows, k;
-};
-
-// Of 8 channels, the pairs p and p + 4.
-template <class T, bool FromNvfp4>
-INLINE uint4 read_pairs(const ArrangeParams& params, int row, int channel) {
-  if (channel >= params.k) return {};
-  const u8* x = params.x + row * params.x_stride;
-  if constexpr (FromNvfp4) {
-    using Widener = Nvfp4Widener<T>;
-    const u32 word = *reinterpret_cast<const u32*>(x + channel / 2);
-    const u32 scale = Widener::scales(params.scales[row * params.scales_stride + channel / 16], 0);
-    const auto pair = [&](int p) {
-      return Widener::times(Widener::values(word, p, scale, 0), Widener::remainder);
-    };
-    return {pair(0), pair(1), pair(2), pair(3)};
-  } else {
-    const auto [a, b, c, d] = *reinterpret_cast<const uint4*>(x + 2 * channel);
-    return {__byte_perm(a, c, 0x5410), __byte_perm(a, c, 0x7632),
-            __byte_perm(b, d, 0x5410), __byte_perm(b, d, 0x7632)};
-  }
-}
-
-// A thread writes 32 channels, from the same half of four blocks.
 template <class T, bool FromNvfp4>
 __global__ void __launch_bounds__(arrange_threads)
 arrange(const __grid_constant__ ArrangeParams params) {
-  const i64 index = i64(blockIdx.x) * arrange_threads + threadIdx.x;
-  const int per_row = 2 * ceil_div(params.k, 64), row = index / per_row, own = index % per_row;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (row >= params.rows) return;
-
-  const auto of_block = [&](int t) {
-    return read_pairs<T, FromNvfp4>(params, row, own / 2 * 64 + 16 * t + own % 2 * 8);
-  };
-  const uint4 a = of_block(0), b = of_block(1), c = of_block(2), d = of_block(3);
-  uint4* out = params.out + 4 * index;
-  out[0] = {a.x, b.x, c.x, d.x};
-  out[1] = {a.y, b.y, c.y, d.y};
-  out[2] = {a.z, b.z, c.z, d.z};
-  out[3] = {a.w, b.w, c.w, d.w};
+  arrange_channels<T, FromNvfp4>(params, i64(blockIdx.x) * arrange_threads + threadIdx.x);
 }
 
 }  // namespace jc::gemm

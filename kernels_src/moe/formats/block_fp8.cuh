@@ -5,35 +5,53 @@
 
 namespace jc::gemm {
 
+// What the FP8 formats share: tokens with a scale for each 128 channels.
 template <class Input>
-struct BlockFp8Format : PlainFormat<Input> {
+struct ScaledTokensFormat : PlainFormat<Input> {
   static_assert(same_type<Input, e4m3>, "block scales go with e4m3");
   static constexpr bool block_scales = true;
 
   // All producer threads call this for each stage. `source` is the thread's row of X, or -1.
   template <class C, class Scales>
-  static INLINE void copy_scales(const Params& params, Scales& scales, const WorkTile& work,
-                                 int source, int step) {
+  static INLINE void copy_scales(const Params& params, Scales& scales, const WorkTile&, int source,
+                                 int step) {
     const int thread = threadIdx.x % warpgroup_threads;
     const float* of_step = params.x_scales + step * params.x_scales_stride;
     if (thread < C::tokens)
       copy_float_async(scales.x[thread], source < 0 ? nullptr : of_step + source);
-    if (const int part = thread - warp_size; 0 <= part && part < C::parts) {
-      const int block = min(w_row_of<C>(params, work, part) / scale_block, params.w_scale_rows - 1);
-      const i64 row = work.expert * params.w_scale_rows + block;
-      const float* of_row = params.w_scales + row * ceil_div(params.k, scale_block);
-      copy_float_async(scales.w[part], of_row + step);
+  }
+
+  template <class C>
+  static INLINE StageScales<C> stage_scales(const Shared<C>& shared, int stage) {
+    StageScales<C> own = PlainFormat<Input>::stage_scales(shared, stage);
+#pragma unroll
+    for (int t = 0; t < C::own_tokens; ++t) own.x[t] = shared.scales[stage].x[tile_token_of<C>(t)];
+    return own;
+  }
+};
+
+template <class Input>
+struct BlockFp8Format : ScaledTokensFormat<Input> {
+  using Base = ScaledTokensFormat<Input>;
+
+  template <class C, class Scales>
+  static INLINE void copy_scales(const Params& params, Scales& scales, const WorkTile& work,
+                                 int source, int step) {
+    Base::template copy_scales<C>(params, scales, work, source, step);
+    const int part = int(threadIdx.x % warpgroup_threads) - warp_size;
+    if (0 <= part && part < C::parts) {
+      const int row = w_row_of<C>(params, part, first_feature_of<C>(work, part));
+      const u32 block = u32(min(row, params.w_rows - 1)) / scale_block;
+      const float* of_expert = params.w_scales + work.expert * params.w_scales_expert_stride;
+      copy_float_async(scales.w[part], of_expert + block * params.w_scales_row_stride + step);
     }
   }
 
   template <class C>
   static INLINE StageScales<C> stage_scales(const Shared<C>& shared, int stage) {
-    const auto& all = shared.scales[stage];
-    StageScales<C> own;
+    StageScales<C> own = Base::stage_scales(shared, stage);
 #pragma unroll
-    for (int t = 0; t < C::own_tokens; ++t) own.x[t] = all.x[tile_token_of<C>(t)];
-#pragma unroll
-    for (int part = 0; part < C::parts; ++part) own.w[part] = all.w[part];
+    for (int part = 0; part < C::parts; ++part) own.w[part] = shared.scales[stage].w[part];
     return own;
   }
 };

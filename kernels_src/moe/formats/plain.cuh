@@ -12,7 +12,11 @@ struct PlainFormat {
   static constexpr int tile_k = 128 / sizeof(Input);  // the channels in 128 bytes of W
   static constexpr bool widens_weights = false;       // in registers, on their way to wgmma
   static constexpr bool block_scales = false;         // if so, the format has `copy_scales`
-  static constexpr int row_scale_bytes = 0;           // that TMA copies with each row of a W tile
+  static constexpr bool row_scales = false;           // if so, its `row_scale` is not 1
+
+  // The scales that TMA copies with a tile of W, and their bytes.
+  struct WScales {};
+  static INLINE int w_scale_bytes(const Params&) { return 0; }
 
   template <class C, class Task>
   static INLINE void multiply(Mainloop<C>& loop, Accumulators<C>& acc, Task overlapped) {
@@ -29,8 +33,9 @@ struct PlainFormat {
     return ones;
   }
 
-  // What the epilogue multiplies an expert's accumulators by.
-  static INLINE float result_scale(const Params&, int) { return 1; }
+  // What the epilogue multiplies the accumulators by: for a half of an expert's W, and for a row.
+  static INLINE float result_scale(const Params&, int expert, int half) { return 1; }
+  static INLINE float row_scale(const Params&, int expert, int row) { return 1; }
 };
 
 }  // namespace jc::gemm

@@ -3,10 +3,24 @@
 
 #include "../../common/features.cuh"
 #include "../formats/block_fp8.cuh"
+#include "../formats/channel_fp8.cuh"
+#include "../formats/int4.cuh"
+#include "../formats/mxfp4.cuh"
 #include "../formats/nvfp4.cuh"
 #include "../formats/plain.cuh"
 
 namespace jc::gemm {
+
+template <class Input, class Features>
+INLINE auto format_for() {
+  if constexpr (Features::template has<BlockScales>) return BlockFp8Format<Input>();
+  else if constexpr (Features::template has<ChannelScales>) return ChannelFp8Format<Input>();
+  else if constexpr (Features::template has<Nvfp4>) return Nvfp4Format<Input>();
+  else if constexpr (Features::template has<Mxfp4>) return Mxfp4Format<Input>();
+  else if constexpr (Features::template has<Int4>)
+    return Int4Format<Input, Features::template has<ZeroPoints>>();
+  else return PlainFormat<Input>();
+}
 
 // Every `class C` in moe/ is one of these.
 template <class Input_, class Output_, int Tokens, class Features>
@@ -18,10 +32,7 @@ struct Config {
 
   using Input = Input_;
   using Output = Output_;
-  using Format = typename Choose<
-      Features::template has<Nvfp4>, Nvfp4Format<Input>,
-      typename Choose<Features::template has<BlockScales>, BlockFp8Format<Input>,
-                      PlainFormat<Input>>::type>::type;
+  using Format = decltype(format_for<Input, Features>());
   static constexpr bool scales_output = Format::block_scales && same_type<Output, e4m3>;
   static constexpr int threads = consumer_threads + warpgroup_threads;
 
@@ -32,6 +43,8 @@ struct Config {
   static constexpr int out_parts = gated ? 1 : parts;
   static constexpr int part_acc = (tokens_on_n ? tokens : part_rows) / 2;  // of one thread
   static constexpr int own_tokens = tokens_on_n ? part_acc / 2 : 2;        // that they belong to
+  static constexpr int own_features = tokens_on_n ? 2 : part_acc / 2;
+  static constexpr bool splits_k = tokens_on_n && tokens <= 64;
 
   static constexpr int tile_k = Format::tile_k;
   using XTile = SwizzledTile<Input, tokens, tile_k>;
@@ -40,10 +53,16 @@ struct Config {
   // What TMA cannot copy, all four producer warps do.
   static constexpr bool threads_copy = routed || Format::block_scales;
   static constexpr int producer_warps = threads_copy ? 4 : 1;
+  static constexpr int producer_registers = routed || tokens_on_n ? 56 : 40;
+  static constexpr int consumer_registers = 252 - producer_registers / 2;
 
   static constexpr int stage_bytes =
-      sizeof(XTile) + sizeof(WTile) + WTile::rows * Format::row_scale_bytes;
-  static constexpr int ring_bytes = (tokens_on_n && tokens <= 64 ? 160 : 200) * 1024;
+      sizeof(XTile) + sizeof(WTile) + Format::widens_weights * sizeof(typename Format::WScales);
+#ifndef RING
+#define RING 160
+#endif
+  static constexpr int ring_bytes =
+      (Format::widens_weights ? 216 : tokens_on_n && tokens <= 64 ? RING : 200) * 1024;
   static constexpr int stages = clamp(ring_bytes / stage_bytes, 2, 8);
 
   static_assert(tokens_on_n || tokens == 2 * warpgroup_rows, "M is two warpgroups' rows");
@@ -60,21 +79,29 @@ struct Shared {
   typename C::XTile x[C::stages];
   typename C::WTile w[C::stages];
   OutTile<C> out[C::tokens_on_n ? 1 : consumer_warps][2];
-  static constexpr bool has_row_scales = C::Format::row_scale_bytes > 0;
-  u8 row_scales[has_row_scales ? C::stages : 1][has_row_scales ? C::WTile::rows : 1][16];
+  typename C::Format::WScales w_scales[C::stages];
   struct alignas(8) Scales {
     float x[C::tokens], w[2];
   } scales[C::stages];
   float magnitudes[C::tokens_on_n ? C::tokens : 1][consumer_warps];
   Pipeline<C::stages> ring;
-  WorkTile work_tiles[2];
-  Pipeline<2> work_ring;
+  WorkTile work_tiles[4];
+  Pipeline<4> work_ring;
 
   using Cursor = typename Pipeline<C::stages>::Cursor;
+  using WorkCursor = Pipeline<4>::Cursor;
 
   INLINE void init() {
     ring.init(1 + C::threads_copy * warpgroup_threads, C::cluster * consumer_warps);
-    work_ring.init(1, consumer_warps);
+    work_ring.init(1, consumer_threads + C::producer_warps * warp_size);
+  }
+
+  // Every warp takes each work tile, with all of its lanes.
+  INLINE WorkTile take_work(WorkCursor at) {
+    work_ring.wait(at);
+    const WorkTile work = work_tiles[at.stage];
+    work_ring.release(at, true);
+    return work;
   }
 
   INLINE void release(Cursor at) {

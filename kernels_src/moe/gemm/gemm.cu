@@ -4,6 +4,7 @@
 // docs/grouped-gemm.md derives the design.
 #include "epilogue.cuh"
 #include "load.cuh"
+#include "split_k.cuh"
 
 namespace jc::gemm {
 
@@ -11,11 +12,12 @@ template <class C>
 INLINE void consume(const Params& params, Shared<C>& shared, int warp) {
   Mainloop<C> mainloop(params, shared, warp / 4);
   TileStore<C> store(params, shared.out[C::tokens_on_n ? 0 : warp]);
-  for (Pipeline<2>::Cursor at;; at.advance()) {
-    shared.work_ring.wait(at);
-    const WorkTile work = shared.work_tiles[at.stage];
-    shared.work_ring.release(at);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  for (typename Shared<C>::WorkCursor at;; at.advance()) {
+    const WorkTile work = shared.take_work(at);
     if (work.expert < 0) break;
+    mainloop.begin(work);
 
     if (!C::tokens_on_n && work.first_row + warp / 4 * warpgroup_rows >= work.stop_row) {
       mainloop.skip();
@@ -23,6 +25,8 @@ INLINE void consume(const Params& params, Shared<C>& shared, int warp) {
       const Epilogue<C> epilogue(params, shared, work, warp);
       Accumulators<C> acc;
       mainloop.multiply(acc, [&] { store.send_one(); });
+      if constexpr (C::splits_k)
+        if (work.splits > 1 && !join_splits<C>(params, work, acc)) continue;
       epilogue.finish(acc, store);
     }
   }
@@ -38,15 +42,15 @@ __global__ void __launch_bounds__(C::threads, 1) grouped(const __grid_constant__
 
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == warp_size) params.w_map.prefetch();
+  if (threadIdx.x == 2 * warp_size && !C::routed) params.x_map.prefetch();
+  if (threadIdx.x == 3 * warp_size && C::Format::widens_weights) params.w_scale_map.prefetch();
   if constexpr (C::paired) sync_cluster(); else __syncthreads();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
 
   if (warp < consumer_warps) {
-    grow_registers<C::routed ? 224 : 232>();
+    grow_registers<C::consumer_registers>();
     consume(params, shared, warp);
   } else {
-    shrink_registers<C::routed ? 56 : 40>();
+    shrink_registers<C::producer_registers>();
     if (warp < consumer_warps + C::producer_warps) Producer<C>(params, shared).run();
   }
 }

@@ -21,18 +21,16 @@ class Producer {
   INLINE Producer(const Params& params, Shared<C>& shared) : params(params), shared(shared) {}
 
   INLINE void run() {
+    bool must_wait = params.only_x_is_recent;
+    if (!must_wait) join_chain();
     Schedule<C> schedule(params);
-    Pipeline<2>::Cursor work_at;
-    for (int tile_index = blockIdx.x / C::cluster;; tile_index += gridDim.x / C::cluster) {
-      const WorkTile work = schedule.at(tile_index);
-      if (thread() == 0) {
-        Barrier& described = shared.work_ring.acquire(work_at);
-        shared.work_tiles[work_at.next().stage] = work;
-        described.arrive();
-      }
-      __syncwarp();
+    for (typename Shared<C>::WorkCursor work_at;; work_at.advance()) {
+      if (leads()) publish(schedule.current(), work_at);
+      const WorkTile work = shared.take_work(work_at);
+      if (must_wait) wait_for_tokens(work);
+      must_wait = false;
       if (work.expert < 0) break;
-      load(work);
+      load(work, schedule);
     }
     // The other block of a pair arrives at this one's barriers, so this one must not exit first.
     if constexpr (C::paired)
@@ -42,6 +40,33 @@ class Producer {
 
  private:
   static INLINE int thread() { return threadIdx.x % warpgroup_threads; }
+  static INLINE bool leads() { return thread() < warp_size; }
+
+  INLINE void publish(const WorkTile& work, typename Shared<C>::WorkCursor work_at) const {
+    if (thread() == 0) {
+      Barrier& described = shared.work_ring.acquire(work_at);
+      shared.work_tiles[work_at.stage] = work;
+      described.arrive();
+    }
+    __syncwarp();
+  }
+
+  // While the previous kernel's last blocks finish, this one's first weights keep memory busy.
+  INLINE void wait_for_tokens(const WorkTile& work) const {
+    const int step = work.first_step + thread() / C::parts, part = thread() % C::parts;
+#ifndef NO_PREFETCH
+    if (work.expert >= 0 && thread() < C::stages * C::parts && step < work.stop_step)
+      params.w_map.prefetch_box(128 * step, first_feature_of<C>(work, part),
+                                half_of<C>(params, part), work.expert);
+#endif
+    __syncwarp();
+    join_chain();
+  }
+
+  static INLINE void join_chain() {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+  }
 
   // The row of X behind a row of the tile; -1 for none. Padding's routes are never read.
   INLINE int source_of(const WorkTile& work, int token) const {
@@ -51,19 +76,23 @@ class Producer {
     return source < params.x_rows ? source : -1;
   }
 
-  INLINE void load(const WorkTile& work) {
+  INLINE void load(const WorkTile& work, Schedule<C>& schedule) {
+    const int first_step = C::splits_k ? work.first_step : 0;
+    const int stop_step = C::splits_k ? work.stop_step : ceil_div(params.k, C::tile_k);
     Sources sources;
     if constexpr (C::routed)
 #pragma unroll
       for (int i = 0; i < own_rows; ++i) {
         const int row = source_of(work, i * rows_at_once + thread() / 8);
-        sources.next[i] = params.x + row * params.x_stride + thread() % 8 * 16;
+        sources.next[i] = params.x + row * params.x_stride + first_step * XTile::row_bytes +
+                          thread() % 8 * 16;
         sources.exist |= (row >= 0) << i;
       }
     const int scaled = Format::block_scales ? source_of(work, thread()) : -1;
 
 #pragma unroll 1
-    for (int step = 0; step < ceil_div(params.k, C::tile_k); ++step, at.advance()) {
+    for (int step = first_step; step < stop_step; ++step, at.advance()) {
+      if (thread() == 0 && step == max(stop_step - 2, first_step)) schedule.claim_next();
       Barrier& full = shared.ring.acquire(at);
       if (thread() == 0) copy_tiles(work, step, full);
       if constexpr (C::routed) gather(sources, step);
@@ -75,7 +104,8 @@ class Producer {
   }
 
   INLINE void copy_tiles(const WorkTile& work, int step, Barrier& full) const {
-    full.arrive_expecting(C::stage_bytes - C::routed * sizeof(XTile));
+    full.arrive_expecting(sizeof(typename C::WTile) + !C::routed * sizeof(XTile) +
+                          Format::w_scale_bytes(params));
     if constexpr (!C::routed)
 #pragma unroll
       for (int slab = 0; slab < XTile::slabs; ++slab)
@@ -85,19 +115,16 @@ class Producer {
     const auto w = [&](int part) { return shared.w[at.stage].box_address(part * part_rows, 0); };
     if constexpr (C::paired) {
       const int part = blockIdx.x % 2;
-      params.w_map.load_to_pair(w(part), full, 128 * step, w_row_of<C>(params, work, part),
-                                work.expert, 0);
+      params.w_map.load_to_pair(w(part), full, 128 * step, first_feature_of<C>(work, part),
+                                half_of<C>(params, part), work.expert);
     } else {
-      const u64 policy = C::tokens_on_n ? evict_first() : evict_normal();
+      const u64 policy = C::splits_k ? evict_first() : evict_normal();
 #pragma unroll
-      for (int part = 0; part < C::parts; ++part) {
-        const int row = w_row_of<C>(params, work, part);
-        params.w_map.load(w(part), full, policy, 128 * step, row, work.expert, 0);
-        if constexpr (Format::row_scale_bytes > 0)
-          params.w_scale_map.load(shared_address(&shared.row_scales[at.stage][part * part_rows]),
-                                  full, evict_normal(), Format::row_scale_bytes * step, row,
-                                  work.expert, 0);
-      }
+      for (int part = 0; part < C::parts; ++part)
+        params.w_map.load(w(part), full, policy, 128 * step, first_feature_of<C>(work, part),
+                          half_of<C>(params, part), work.expert);
+      if constexpr (Format::widens_weights)
+        Format::template copy_w_scales<C>(params, shared.w_scales[at.stage], full, work, step);
     }
   }
 

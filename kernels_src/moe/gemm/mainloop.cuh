@@ -3,6 +3,12 @@
 
 #include "tile.cuh"
 
+#ifndef X_IN_REGS
+#define X_IN_REGS 0
+#endif
+#ifndef ORDERED
+#define ORDERED 0
+#endif
 namespace jc::gemm {
 
 template <class C>
@@ -22,14 +28,18 @@ class Mainloop {
 
  public:
   INLINE Mainloop(const Params& params, Shared<C>& shared, int group)
-      : shared(shared), steps(ceil_div(params.k, C::tile_k)), first_m(group * warpgroup_rows) {}
+      : params(params), shared(shared), first_m(group * warpgroup_rows) {}
+
+  INLINE void begin(const WorkTile& work) {
+    steps = C::splits_k ? uniform(work.stop_step - work.first_step) : ceil_div(params.k, C::tile_k);
+  }
 
   // With 16-bit inputs, `overlapped` is called while each step's wgmmas run.
   template <class Task>
   INLINE void multiply(Accumulators<C>& acc, Task overlapped) {
 #pragma unroll
-    for (int i = 0; i < C::parts * C::part_acc; ++i) flat(acc)[i] = 0;
-    fence_registers(flat(acc));
+    for (int i = 0; i < C::parts * C::part_acc; ++i) flat<C>(acc)[i] = 0;
+    fence_registers(flat<C>(acc));
     Format::multiply(*this, acc, overlapped);
   }
 
@@ -43,10 +53,6 @@ class Mainloop {
   }
 
   // The rest is for the formats.
-
-  static INLINE auto& flat(Accumulators<C>& acc) {
-    return reinterpret_cast<float(&)[C::parts * C::part_acc]>(acc);
-  }
 
   INLINE void wait_for_stage() const {
     shared.ring.wait(at);
@@ -75,13 +81,13 @@ class Mainloop {
 #pragma unroll
         for (int part = 0; part < C::parts; ++part) start(acc[part], part, true);
       else
-        start(flat(acc), 0, true);
+        start(flat<C>(acc), 0, true);
       wgmma_commit();
       wgmma_wait<1>();
       if (step) shared.release(before);
       overlapped();
     }
-    wgmma_wait<0>(flat(acc));
+    wgmma_wait<0>(flat<C>(acc));
     shared.release(before);
   }
 
@@ -89,7 +95,53 @@ class Mainloop {
   // and then scaled into a float32 total. The next stage's scales are read while the last part's
   // wgmmas run, so that the next ones need not wait. With the tokens on N memory is the limit, and
   // there the stage is released first.
+  INLINE void load_x(Fragment16x16 (&x)[4]) const {
+    const int row = threadIdx.x / warp_size * 16 + lane_id() % 16;
+    const u32 first = opaque(shared.x[at.stage].address(row, lane_id() / 16 * 16));
+#pragma unroll
+    for (int s = 0; s < 4; ++s) x[s] = load_fragment(first ^ 32 * s);
+  }
+
+  INLINE void multiply_e4m3_on_m(Accumulators<C>& acc) {
+    StageScales<C> next = wait_for_scales();
+    Fragment16x16 x[4];
+    if (X_IN_REGS) load_x(x);
+    const int group = first_m / 64;
+    if (ORDERED && group) named_arrive(2, 256);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const StageScales<C> scales = next;
+#pragma unroll
+      for (int part = 0; part < C::parts; ++part) {
+        const bool last = part == C::parts - 1;
+        Part block;
+        if (ORDERED) named_sync(2 + group, 256);
+        wgmma_fence();
+        if constexpr (X_IN_REGS) {
+          const Descriptor w(shared.w[at.stage], part * part_rows);
+#pragma unroll
+          for (int s = 0; s < 4; ++s) wgmma<Input>(block, x[s], w.columns(s), s);
+        } else {
+          start(block, part, false);
+        }
+        wgmma_commit();
+        if (ORDERED) named_arrive(3 - group, 256);
+        const auto used = last ? at.next() : at;
+        const bool reads = last && step + 1 < steps;
+        if (reads) next = wait_for_scales();
+        wgmma_wait<0>(block);
+        if (last && X_IN_REGS) load_x(x);
+        if (last) shared.release(used);
+#pragma unroll
+        for (int i = 0; i < C::part_acc; ++i)
+          acc[part][i] += scales.x[own_token_of<C>(i)] * scales.w[part] * block[i];
+      }
+    }
+    if (ORDERED && !group) named_sync(2, 256);
+  }
+
   INLINE void multiply_e4m3(Accumulators<C>& acc) {
+    if constexpr (!C::tokens_on_n && (X_IN_REGS || ORDERED)) return multiply_e4m3_on_m(acc);
     StageScales<C> next = wait_for_scales();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
@@ -119,8 +171,10 @@ class Mainloop {
     return Format::template stage_scales<C>(shared, at.stage);
   }
 
+  const Params& params;
   Shared<C>& shared;
-  const int steps, first_m;
+  const int first_m;
+  int steps;
   typename Shared<C>::Cursor at;
 };
 

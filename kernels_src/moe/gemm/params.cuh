@@ -16,24 +16,42 @@ struct ExpertScale : Scale {
   INLINE float of(int expert) const { return on_device ? on_device[expert * stride] : on_host; }
 };
 
+// The values of Params::activation. All but the first two need a gate.
+enum Activation { identity, relu2, silu, gelu_tanh, gpt_oss };
+
 struct Params {
-  TensorMap x_map, w_map, w_scale_map, out_map;
+  // W's map is [experts, halves, features, bytes]. A W that is not gated has one half.
+  TensorMap x_map, w_map, w_scale_map, w_zero_map, out_map;
   const u8* x;
   void* out;
   const int *sizes, *route_map;  // with no `sizes`, `host_sizes` has them
   const float *x_scales, *w_scales;
   float* out_scales;
-  ExpertScale scale, gate_scale, x_global, w_global;
+  const float* row_weights;  // may be null: a factor for each row, which comes before the bias
+  const u16* bias;           // may be null: [experts, w_rows]
+  float4* partial_sums;      // of tiles that are split along K
+  u32* counters;             // the scheduler's, and then one for each split tile
+  ExpertScale scale, gate_scale, x_global;
+  ExpertScale w_global[2];  // of each half
 
   i64 x_stride;  // in bytes
   i64 out_row_stride, out_feature_stride;
   i64 x_scales_stride, out_scales_stride;  // from one block of 128 channels to the next
-  int experts, cumulative, token_tile;
+  i64 w_scales_expert_stride, w_scales_row_stride;
+  Divisor token_tile;
+  int experts, cumulative;
   int rows, x_rows;
-  int features, k;          // of the output, and of the input
-  int up_row, gate_row;     // where each half of a gated W starts
-  int w_scale_rows;         // of one expert
+  int features, k;  // of the output, and of the input
+  int w_rows;       // of one expert
+  int gate_half;
+  int half_step, feature_step;  // in rows of W
+  int group_shift;              // 16 << group_shift channels of a 4-bit W share a scale
+  int activation, bias_is_f16;
+  int max_splits;
   int stores_by_tma;
+  int owns_padding;      // the rows up to an expert's next token tile may be overwritten
+  int arranges_output;   // for a GEMM of 4-bit weights to read: see formats/widened.cuh
+  int only_x_is_recent;  // the previous kernel writes neither W nor the sizes
   int host_sizes[max_experts];
 
   INLINE int count_of(int expert) const {

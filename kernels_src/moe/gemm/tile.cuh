@@ -11,15 +11,30 @@ constexpr int part_rows = 128;
 constexpr int consumer_warps = 8, consumer_threads = consumer_warps * warp_size;
 
 // A tile's rows are [first_row, stop_row), which may be none.
-struct WorkTile {
+struct alignas(16) WorkTile {
   int expert;  // -1 when all is done
   int first_row, stop_row, first_feature;
+
+  // Its share of K. Where `splits` blocks share a tile, `slot` numbers the shares of all such tiles.
+  int first_step, stop_step, splits, slot;
 };
 
+// Which half of W a part comes from, and the first of its features.
 template <class C>
-INLINE int w_row_of(const Params& params, const WorkTile& work, int part) {
-  if (C::gated) return work.first_feature + (part ? params.gate_row : params.up_row);
-  return work.first_feature + part * part_rows;
+INLINE int half_of(const Params& params, int part) {
+  return C::gated ? params.gate_half ^ 1 ^ part : 0;
+}
+
+template <class C>
+INLINE int first_feature_of(const WorkTile& work, int part) {
+  return work.first_feature + (C::gated ? 0 : part * part_rows);
+}
+
+// The row of an expert's W that gives a feature of a part.
+template <class C>
+INLINE int w_row_of(const Params& params, int part, int feature) {
+  if (!C::gated) return feature;
+  return half_of<C>(params, part) * params.half_step + feature * params.feature_step;
 }
 
 // Where one of a consumer thread's accumulators lies in a part.
@@ -33,18 +48,38 @@ INLINE int feature_of(int index) {
   return C::tokens_on_n ? own_row() + 8 * row_half_of(index) : fragment_column() + column_of(index);
 }
 
-// Which of the thread's own tokens an accumulator belongs to, and that token's place in the tile.
+// A thread has an accumulator for each of its own tokens with each of its own features.
+template <class C>
+INLINE constexpr int index_of(int own_token, int own_feature) {
+  const int m = C::tokens_on_n ? own_feature : own_token;
+  const int n = C::tokens_on_n ? own_token : own_feature;
+  return n / 2 * 4 + 2 * m + n % 2;
+}
+
 template <class C>
 INLINE constexpr int own_token_of(int index) {
   return C::tokens_on_n ? index / 4 * 2 + index % 2 : row_half_of(index);
 }
 
+// Where those lie in the tile, and in the part.
 template <class C>
 INLINE int tile_token_of(int own_token) {
-  return token_of<C>(C::tokens_on_n ? own_token / 2 * 4 + own_token % 2 : 2 * own_token);
+  return token_of<C>(index_of<C>(own_token, 0));
+}
+
+template <class C>
+INLINE int part_feature_of(int own_feature) {
+  return feature_of<C>(index_of<C>(0, own_feature));
 }
 
 template <class C>
 using Accumulators = float[C::parts][C::part_acc];
+
+template <class C>
+INLINE auto& flat(Accumulators<C>& acc) {
+  return reinterpret_cast<float(&)[C::parts * C::part_acc]>(acc);
+}
+
+using ConsumerBarrier = WarpGroupBarrier<1, consumer_threads>;
 
 }  // namespace jc::gemm

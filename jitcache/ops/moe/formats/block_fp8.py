@@ -1,6 +1,6 @@
 """DeepSeek's FP8: e4m3 with a float32 scale for each 1 x 128 of X, and for each 128 x 128 of W."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ....errors import UsageError
@@ -9,6 +9,7 @@ from ...host.checks import E4M3
 from ...host.kinds import Outs, Tensor, require_tensor
 from ...host.specs import Spec
 from ...host.symbols import ceil_div
+from ..halves import Halves
 from . import quantizer
 from .plain import PlainFormat
 
@@ -24,40 +25,63 @@ class BlockFp8(NamedTuple):
     scales: Tensor  # float32: [K / 128, rows], or [experts, F / 128, K / 128]
 
 
-class BlockFp8Format(PlainFormat):
-    name = "block_fp8"
-    container = BlockFp8
-    features = ("BlockScales",)
-    dtypes = (E4M3,)
-    gated_multiple = 2 * BLOCK
+class ScaledTokensFormat(PlainFormat):
+    """What the FP8 formats share: their tokens are BlockFp8."""
 
-    def stores(self, quantization_config: Mapping[str, Any]) -> bool:
-        return bool(quantization_config.get("weight_block_size") == [BLOCK, BLOCK])
+    dtypes = (E4M3,)
+    token_form = "quantized"
 
     def model_dtypes(self, dtype: str) -> tuple[str, list[str]]:
         return E4M3, [E4M3]
 
-    def check_tokens(self, x: Any) -> None:
-        if not isinstance(x, BlockFp8):
-            raise UsageError("x and w must both be BlockFp8, or neither")
+    def check_weights(self, w: Any, dtype: str, halves: Halves) -> int:
+        w.values.require(w.values.dtype == E4M3, f"be {E4M3}")
+        return super().check_weights(w, dtype, halves)
 
-    def check(self, x: Any, w: Any) -> None:
-        super().check(x, w)
-        for name, (values, scales) in (("x's scales", x), ("w's scales", w)):
-            require_tensor(name, scales).require_shape("float32", *_scales_shape(values.shape))
-            _require_order(scales)
+    def check_token_type(self, x: Any) -> None:
+        if not isinstance(x, BlockFp8):
+            raise UsageError("x and w must both be BlockFp8, or x BlockFp8 and w ChannelFp8")
+
+    def check_tokens(self, x: Any) -> int:
+        _check_scales(x)
+        return super().check_tokens(x)
 
     def result_scales(self, rows: int, features: int, dtype: str) -> list[Result]:
         scales = Result("out's scales", _scales_shape((rows, features)), "float32")
         return [scales] if dtype == E4M3 else []
 
-    def fields(self, call: Call, x: Any, w: Any) -> dict[str, Any]:
-        return super().fields(call, x, w) | {
-            "x_scales": x.scales,
-            "x_scales_stride": x.scales.strides[0],
-            "w_scales": w.scales,
-            "w_scale_rows": w.scales.shape[1],
-        }
+
+class BlockFp8Format(ScaledTokensFormat):
+    name = "block_fp8"
+    container = BlockFp8
+    features = ("BlockScales",)
+
+    def has_members(self, dtypes: Sequence[str], ranks: Sequence[int]) -> bool:
+        return len(dtypes) == 2
+
+    def stores(self, quantization_config: Mapping[str, Any]) -> bool:
+        return bool(quantization_config.get("weight_block_size") == [BLOCK, BLOCK])
+
+    def check_weights(self, w: Any, dtype: str, halves: Halves) -> int:
+        k = super().check_weights(w, dtype, halves)
+        _check_scales(w)
+        if halves.gate == "alternating":
+            raise UsageError("BlockFp8 weights need the gate's rows first or second")
+        w.values.require(
+            not halves.gate or halves.features % BLOCK == 0,
+            f"have an F that is a multiple of {2 * BLOCK}, to be gated",
+        )
+        return k
+
+    def fields(self, call: Call, w: Any, halves: Halves) -> dict[str, Any]:
+        expert, row, _ = w.scales.strides
+        return {"w_scales": w.scales, "w_scales_expert_stride": expert, "w_scales_row_stride": row}
+
+
+def _check_scales(operand: Any) -> None:
+    scales = require_tensor(f"{operand.values.name}'s scales", operand.scales)
+    scales.require_shape("float32", *_scales_shape(operand.values.shape))
+    _require_order(scales)
 
 
 def _scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,62 +1,66 @@
 """NVFP4: e2m1 values, with an e4m3 scale for each 16 channels and a global scale."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from ....errors import UsageError
-from ....runtime.layout import Layout
-from ...host import Build, Call, Operator, Result, ShippedKernel
-from ...host.checks import DTYPES_16BIT, E4M3, require_positive
+from ...host import Build, Call, Operator, Result
+from ...host.checks import E4M3, require_positive
 from ...host.kinds import Destination, Factor, Outs, Tensor, require_tensor
-from ...host.shipped import HOPPER
 from ...host.specs import Spec
 from ...host.symbols import ceil_div
-from ..scales import expert_scale_fields
+from ..halves import Halves
+from ..scales import half_scale_fields
 from . import quantizer
-from .plain import PlainFormat, values_of
+from .plain import PART_ROWS, values_of
+from .widened import ARRANGE, WidenedFormat, arrange
 
 _BLOCK = 16
 _PACKED = ("uint8", "float4_e2m1fn_x2")
-_ARRANGED_CHANNELS = 32  # by one thread
 
 QUANTIZE = quantizer.quantizer_kernel("jc::gemm::quantize_nvfp4<{dtype}>")
 
-ARRANGE = ShippedKernel(
-    "moe/formats/arrange.cu",
-    "jc::gemm::arrange<{dtype}, {from_nvfp4}>",
-    HOPPER,
-    name="arrange_tokens",
-    constants={"block": "jc::gemm::arrange_threads"},
-)
-
-ARRANGE_PARAMS = Layout(
-    "jc::gemm::ArrangeParams",
-    **dict.fromkeys(("x", "scales", "out"), "pointer"),
-    x_stride="int64",
-    scales_stride="int64",
-    rows="int32",
-    k="int32",
-)
-
 
 class Nvfp4(NamedTuple):
-    """NVFP4: each value stands for itself times its block's scale, over the global scale."""
+    """NVFP4: each value stands for itself times its block's scale, over the global scale.
+
+    Libraries disagree on whether the global scale divides or multiplies, so make a checkpoint's
+    weights with the method that names its library.
+    """
 
     values: Tensor  # uint8 [..., K / 2], with the even channel in the low half of a byte
-    scales: Tensor  # float8_e4m3fn [..., K / 16]
-    global_scale: float | Tensor  # float32: one, or for weights one for each expert
+    scales: Tensor  # float8_e4m3fn [..., K / 16], not swizzled
+    # float32: one, or for weights [experts], or [experts, 2] for the halves of a gated W
+    global_scale: float | Tensor
+
+    @classmethod
+    def from_compressed_tensors(
+        cls, values: Tensor, scales: Tensor, *, weight_global_scale: float | Tensor
+    ) -> "Nvfp4":
+        """Take weights whose global scale divides. Scales are copied if their rows need padding."""
+        if spare := -scales.shape[-1] % 16:
+            padded = scales.new_empty(*scales.shape[:-1], scales.shape[-1] + spare)
+            scales = padded[..., :-spare].copy_(scales)
+        return cls(values, scales, weight_global_scale)
+
+    @classmethod
+    def from_modelopt(
+        cls, values: Tensor, scales: Tensor, *, weight_scale_2: float | Tensor
+    ) -> "Nvfp4":
+        """The same for weights whose global scale multiplies."""
+        return cls.from_compressed_tensors(values, scales, weight_global_scale=1 / weight_scale_2)
 
 
-class Nvfp4Format(PlainFormat):
-    """The tokens are 16-bit floats, or NVFP4 too; those are multiplied as bfloat16."""
+class Nvfp4Format(WidenedFormat):
+    """The tokens may be NVFP4 too; those are multiplied as bfloat16."""
 
     name = "nvfp4"
     container = Nvfp4
     features = ("Nvfp4",)
-    dtypes = DTYPES_16BIT
-    widens_weights = True
-    l2_promotion = 128
+
+    def has_members(self, dtypes: Sequence[str], ranks: Sequence[int]) -> bool:
+        return len(dtypes) == 3
 
     def stores(self, quantization_config: Mapping[str, Any]) -> bool:
         return bool(quantization_config.get("quant_algo") == "NVFP4")
@@ -68,55 +72,40 @@ class Nvfp4Format(PlainFormat):
         sources = (False, True) if dtype == "bfloat16" else (False,)
         return [Build(ARRANGE, {"dtype": dtype, "from_nvfp4": it}) for it in sources]
 
-    def check_tokens(self, x: Any) -> None:
+    def check_weights(self, w: Any, dtype: str, halves: Halves) -> int:
+        k = _check_operand(w)
+        w.scales.require_aligned_rows()
+        half_scale_fields(w.global_scale, w.values.shape[0], halves)
+        return k
+
+    def fields(self, call: Call, w: Any, halves: Halves) -> dict[str, Any]:
+        return {
+            "w_scale_map": call.tensor_map(halves.view(w.scales), PART_ROWS, slab_bytes=16),
+            "w_global": half_scale_fields(w.global_scale, w.values.shape[0], halves),
+        }
+
+    def check_token_type(self, x: Any) -> None:
         if isinstance(x, tuple) and not isinstance(x, Nvfp4):
             raise UsageError(f"Nvfp4 weights take 16-bit or Nvfp4 tokens, not {type(x).__name__}")
 
-    def check(self, x: Any, w: Any) -> None:
-        k = _check_operand("w", w)
-        w.scales.require_aligned_rows()
-        own_k = _check_operand("x", x) if isinstance(x, Nvfp4) else x.shape[1]
-        self.require_channels(values_of(x), own_k, k)
+    def check_tokens(self, x: Any) -> int:
+        return _check_operand(x) if isinstance(x, Nvfp4) else super().check_tokens(x)
 
     def multiplied_dtype(self, x: Any) -> str:
         return "bfloat16" if isinstance(x, Nvfp4) else values_of(x).dtype
 
     def prepare_tokens(self, call: Call, x: Any) -> Spec:
-        """A launch writes them in 16 bits, and in the order that the weights are widened in."""
-        values, dtype = values_of(x), self.multiplied_dtype(x)
         scales: Any = x.scales if isinstance(x, Nvfp4) else None
-        rows, k = values.shape[0], values.shape[1] * (2 if scales else 1)
-        width = ceil_div(k, 64) * 64
-        arranged = call.allocate(Result("x", (rows, width), dtype))
-        kernel = call.load(Build(ARRANGE, {"dtype": dtype, "from_nvfp4": bool(scales)}))
-        params = call.fill(
-            ARRANGE_PARAMS,
-            x=values,
-            scales=scales,
-            out=arranged,
-            x_stride=values.byte_strides[0],
-            scales_stride=scales and scales.strides[0],
-            rows=rows,
-            k=k,
-        )
-        block_channels = _ARRANGED_CHANNELS * kernel.constants["block"]
-        call.launch(kernel, params, grid=ceil_div(rows * width, block_channels))
-        return arranged
+        return arrange(call, values_of(x), self.multiplied_dtype(x), scales)
 
-    def fields(self, call: Call, x: Any, w: Any) -> dict[str, Any]:
-        experts = w.values.shape[0]
-        x_global: Any = x.global_scale if isinstance(x, Nvfp4) else 1.0
-        return super().fields(call, x, w) | {
-            "w_scale_map": call.tensor_map(w.scales, rows=128, slab_bytes=16),
-            "x_global": expert_scale_fields(x_global, experts),
-            "w_global": expert_scale_fields(w.global_scale, experts),
-        }
+    def token_scale(self, x: Any) -> Any:
+        return x.global_scale if isinstance(x, Nvfp4) else 1.0
 
 
-def _check_operand(name: str, operand: Any) -> int:
+def _check_operand(operand: Any) -> int:
     """Return K."""
     values, scales, global_scale = operand
-    *outer, size = values.shape
+    name, (*outer, size) = values.name, values.shape
     values.require(
         values.dtype in _PACKED and size % _BLOCK == 0,
         "be uint8 [..., K / 2], with K a multiple of 32",

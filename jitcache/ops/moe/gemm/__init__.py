@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal
 from ...host import Operator
 from ...host.kinds import Destination, DType, Feature, Flag, Integer, Pdl, Scale, Tensor
 from ..formats.block_fp8 import BlockFp8
-from ..formats.nvfp4 import Nvfp4
+from ..formats.operand import Tokens, Weights
 from . import config, plan
-from .table import Operand, Sizes
+from .table import Sizes
 
-_Operand = Annotated[Tensor | BlockFp8 | Nvfp4, Operand()]
 _Sizes = Annotated[Tensor | Sequence[int], Sizes()]
 
 
@@ -25,8 +24,8 @@ _Sizes = Annotated[Tensor | Sequence[int], Sizes()]
     for_model=config.model_rows,
 ).declare
 def grouped_gemm(
-    x: _Operand,
-    w: _Operand,
+    x: Tokens,
+    w: Weights,
     offsets: _Sizes | None = None,
     *,
     counts: _Sizes | None = None,
@@ -48,7 +47,8 @@ def grouped_gemm(
 
     Args:
         x: `[tokens, K]`: float16, bfloat16, float8_e4m3fn, or in a block format.
-        w: `[experts, F, K]`, in x's dtype or format. NVFP4 weights also go with a 16-bit x.
+        w: `[experts, F, K]`, in x's dtype or format. ChannelFp8 weights go with a BlockFp8 x, and
+            those of 4 bits with a 16-bit x.
         offsets: Where each expert's rows end, as `torch._grouped_mm` takes them: int32 `[experts]`
             on the GPU, or numbers on the host.
         counts: Each expert's rows, in place of `offsets`.
@@ -58,7 +58,8 @@ def grouped_gemm(
         token_tile: Each expert's first row is a multiple of this.
         gate: Which half of W's rows is the gate g; the other is u. The result is then
             `scale * u * silu(gate_scale * g)`, of width F / 2.
-        orientation: The side of the tensor cores that has the tokens; by default the faster one.
+        orientation: The side of the tensor cores that has the tokens; by default the faster one,
+            which may also split K.
         out: Where to write the result, `[rows, F]` of any strides.
         transpose_out: The result is `[F, rows]`.
         pdl: Let the kernel set itself up while the one before it finishes.

@@ -15,7 +15,7 @@ from ...host.checks import (
     unless_auto,
 )
 from ...host.shipped import HOPPER, feature_list
-from ..formats import FORMATS
+from ..formats import FORMATS, format_named
 from ..formats.plain import PlainFormat
 
 _CONFIG = "jc::gemm::Config<{dtype}, {out_dtype}, {tokens}, {features}>"
@@ -50,7 +50,7 @@ _ON_M = [_Tile(128, (), math.nextafter(192, 0)), _Tile(128, ("Paired",), math.in
 
 def candidates(problem: Problem, arch: str) -> list[Build]:
     """They differ in their tile. The problem's "mean_tokens", if it has that, picks the best."""
-    weights = _format(problem)
+    weights = format_named(problem.get("format", "plain"))
     dtype = dtype_among("x's dtype", problem["dtype"], *weights.dtypes)
     out_dtype = unless_auto(problem.get("out_dtype"), default_out_dtype(dtype))
     out_dtype = dtype_among("the output's dtype", out_dtype, *DTYPES_16BIT, "float32", E4M3)
@@ -67,12 +67,6 @@ def candidates(problem: Problem, arch: str) -> list[Build]:
     return builds
 
 
-def _format(problem: Problem) -> PlainFormat:
-    name = str(problem.get("format", "plain"))
-    require_known([name], FORMATS, "format")
-    return FORMATS[name]
-
-
 def _tiles(weights: PlainFormat, orientation: str) -> list[_Tile]:
     choices = {"auto": _ON_N + _ON_M, "tokens_on_m": _ON_M, "tokens_on_n": _ON_N}
     require_known([orientation], choices, "orientation")
@@ -83,9 +77,13 @@ def _tiles(weights: PlainFormat, orientation: str) -> list[_Tile]:
     return [*_ON_N, _WIDE_ON_N]
 
 
+def has_tokens_on_n(build: Build) -> bool:
+    return "TokensOnN" in build.params["features"]
+
+
 def variants(row: Problem, arch: str) -> list[Build]:
     builds = candidates(row, arch)
-    return builds + _format(row).companions(builds[0].params["dtype"])
+    return builds + format_named(row.get("format", "plain")).companions(builds[0].params["dtype"])
 
 
 def model_rows(model: ModelShard) -> Iterator[Problem]:

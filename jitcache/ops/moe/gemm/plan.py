@@ -3,7 +3,6 @@
 import itertools
 import struct
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from ....errors import UsageError
@@ -12,18 +11,17 @@ from ...host.checks import default_out_dtype, integer
 from ...host.specs import Spec
 from ...host.symbols import Action, now
 from ..formats import format_of
+from ..formats.block_fp8 import BlockFp8
 from ..formats.plain import values_of
 from ..scales import expert_scale_fields
-from .table import MAX_EXPERTS, PARAMS
+from .projection import Projection
 
 _MAX_ROWS = 2**25
-_PART_ROWS = 128  # of W, in one copy
-_OUT_TILE_ROWS = 16
 
 
 def gemm_results(call: Call) -> list[Result]:
     x, w, weights = values_of(call.x), values_of(call.w), format_of(call.w)
-    weights.check_tokens(call.x)
+    weights.check_token_type(call.x)
     x.require(x.rank == 2, "be [tokens, K]")
     w.require(w.rank == 3, "be [experts, F, K]")
     if call.route_map:
@@ -44,71 +42,42 @@ def plan_gemm(call: Call) -> None:
     if call.transpose_out:
         out = out.select(1, 0)
     rows, features = out.shape
-    _check_operands(call, x, w, rows)
+    dtype = weights.multiplied_dtype(call.x)
+    projection = Projection(call.w, dtype, call.gate)
+    _check_tokens(call, x, projection.k, rows)
     for scales in out_scales:
         scales.require_dense_rows()
     experts = int(w.shape[0])
     build = call.choose(
-        dtype=weights.multiplied_dtype(call.x),
+        dtype=dtype,
         format=weights.name,
         out_dtype=out.dtype,
         orientation=call.orientation,
         # Only the GPU knows. An expert is taken to have half a tile of padding.
         mean_tokens=rows / experts - (call.token_tile - 1) / 2,
     )
-    fields = {
-        **_sizes(call, experts, rows),
-        **{
-            name: expert_scale_fields(getattr(call, name), experts)
-            for name in ("scale", "gate_scale")
-        },
-        "up_row": features if call.gate == "first" else 0,
-        "gate_row": features if call.gate == "second" else 0,
+    fields = _sizes(call, experts, rows) | {
+        "scale": expert_scale_fields(call.scale, experts),
+        "gate_scale": expert_scale_fields(call.gate_scale, experts),
+        "x_global": expert_scale_fields(weights.token_scale(call.x), experts),
     }
+    if call.orientation not in (None, "auto"):  # both then give the same bits
+        fields["max_splits"] = 1
 
-    kernel = call.load(build)
-    if not (rows and features):
-        return
-    x = weights.prepare_tokens(call, call.x)
-    by_tma = "TokensOnN" not in build.params["features"] and _suits_tma(out)
-    params = call.fill(
-        PARAMS,
-        x_map=None if call.route_map else call.tensor_map(x, build.params["tokens"], 128),
-        w_map=call.tensor_map(_as_bytes(w), _PART_ROWS, 128, weights.l2_promotion),
-        out_map=call.tensor_map(out, _OUT_TILE_ROWS, 128) if by_tma else None,
-        x=x,
-        x_stride=x.byte_strides[0],
-        x_rows=x.shape[0],
-        k=x.shape[1],
-        out_row_stride=out.strides[0],
-        out_feature_stride=out.strides[1],
-        out_scales=out_scales[0] if out_scales else None,
-        out_scales_stride=out_scales[0].strides[0] if out_scales else None,
-        experts=experts,
-        rows=rows,
-        features=features,
-        stores_by_tma=by_tma,
-        **fields,
-        **weights.fields(call, call.x, call.w),
-    )
-    pair = kernel.constants["pair"]
-    call.launch(
-        kernel, params, grid=call.sm_count // pair * pair, cluster=pair if pair > 1 else None
-    )
-
-
-def _check_operands(call: Call, x: Spec, w: Spec, rows: int) -> None:
-    weights = format_of(call.w)
-    w.require(1 <= w.shape[0] <= MAX_EXPERTS, f"be [experts, F, K] with 1 to {MAX_EXPERTS} experts")
-    w.require(w.strides[2] == 1, "have K contiguous: it is [experts, F, K], as nn.Linear has it")
-    weights.check(call.x, call.w)
-    x.require_aligned_rows()
-    w.require_aligned_rows()
-    if call.gate:
-        multiple = weights.gated_multiple
-        w.require(
-            w.shape[1] % multiple == 0, f"have an F that is a multiple of {multiple}, to be gated"
+    call.load(build)
+    if rows and features:
+        tokens = weights.prepare_tokens(call, call.x)
+        result = BlockFp8(out, *out_scales) if out_scales else out
+        projection.launch(
+            call, build, tokens, result, call.route_map, token_tile=call.token_tile, **fields
         )
+
+
+def _check_tokens(call: Call, x: Spec, k: int, rows: int) -> None:
+    own_k = format_of(call.w).check_tokens(call.x)
+    x.require(own_k == k and k > 0, f"have w's K of {k}, which must not be 0")
+    x.require(k * x.itemsize % 16 == 0, "have rows that are a multiple of 16 bytes")
+    x.require_aligned_rows()
     if call.route_map:
         call.route_map.require_dense("int32", rows)
     (call.route_map or x).require(rows <= _MAX_ROWS, f"have at most {_MAX_ROWS:,} rows")
@@ -146,14 +115,3 @@ def _pack_host_sizes(sizes: Any, rows: int, cumulative: bool, experts: int, tile
     if needed > rows:
         raise UsageError(f"{name} needs {needed} rows, and there are {rows}")
     return struct.pack(f"<{experts}i", *sizes)
-
-
-def _suits_tma(out: Spec) -> bool:
-    row_bytes = out.shape[1] * out.itemsize, out.byte_strides[0]
-    whole = out.strides[1] == 1 and all(size % 16 == 0 for size in row_bytes)
-    return bool(whole) and out.is_aligned(16)
-
-
-def _as_bytes(spec: Spec) -> Spec:
-    shape = (*spec.shape[:-1], spec.shape[-1] * spec.itemsize)
-    return replace(spec, shape=shape, strides=(*spec.byte_strides[:-1], 1), dtype="uint8")

@@ -1,40 +1,14 @@
-"""The kinds of the grouped GEMM's own arguments, and the struct that brings them to its kernel."""
+"""The kind of the grouped GEMM's sizes, and the struct that brings them to its kernel."""
 
 from typing import Any
 
-from ....errors import UsageError
 from ....runtime.layout import Layout, Repeated
 from ...host.kinds import Kind
-from ...host.structs import TENSOR_MAP
-from ..formats import FORMATS
+from ...host.structs import DIVISOR, TENSOR_MAP
 from ..scales import EXPERT_SCALE
 
 MAX_EXPERTS = 512
-
-_CONTAINERS = tuple(it.container for it in FORMATS.values() if it.container)
-
-
-class Operand(Kind):
-    """A tensor, or a format's tuple. The format checks the members after the values."""
-
-    schema, numbers_vary = "Tensor[]", True
-    parts = ("{}", "{}'s scales", "{}'s global_scale")
-
-    def check(self, name: str, value: Any) -> Any:
-        super().check(name, value[0] if isinstance(value, _CONTAINERS) else value)
-        return value
-
-    def to_schema(self, value: Any) -> Any:
-        if isinstance(value, (tuple, list)) and not isinstance(value, _CONTAINERS):
-            raise UsageError("x and w must each be a torch tensor or a format's own tuple")
-        return value
-
-    def from_schema(self, value: Any) -> Any:
-        """A schema has only lists of tensors, so there a format is told by its list's length."""
-        for container in _CONTAINERS:
-            if len(container._fields) == len(value):
-                return container(*value)
-        return value[0] if len(value) == 1 else tuple(value)
+ACTIVATIONS = ("identity", "relu2", "silu", "gelu_tanh", "gpt_oss")  # as the kernel numbers them
 
 
 class Sizes(Kind):
@@ -48,14 +22,19 @@ class Sizes(Kind):
 
 PARAMS = Layout(
     "jc::gemm::Params",
-    **dict.fromkeys(("x_map", "w_map", "w_scale_map", "out_map"), TENSOR_MAP),
+    **dict.fromkeys(("x_map", "w_map", "w_scale_map", "w_zero_map", "out_map"), TENSOR_MAP),
     **dict.fromkeys(("x", "out", "sizes", "route_map"), "pointer"),
     **dict.fromkeys(("x_scales", "w_scales", "out_scales"), "pointer"),
-    **dict.fromkeys(("scale", "gate_scale", "x_global", "w_global"), EXPERT_SCALE),
+    **dict.fromkeys(("row_weights", "bias", "partial_sums", "counters"), "pointer"),
+    **dict.fromkeys(("scale", "gate_scale", "x_global"), EXPERT_SCALE),
+    w_global=Repeated(EXPERT_SCALE, 2),
     **dict.fromkeys(("x_stride", "out_row_stride", "out_feature_stride"), "int64"),
     **dict.fromkeys(("x_scales_stride", "out_scales_stride"), "int64"),
-    **dict.fromkeys(("experts", "cumulative", "token_tile", "rows", "x_rows"), "int32"),
-    **dict.fromkeys(("features", "k", "up_row", "gate_row", "w_scale_rows"), "int32"),
-    stores_by_tma="int32",
+    **dict.fromkeys(("w_scales_expert_stride", "w_scales_row_stride"), "int64"),
+    token_tile=DIVISOR,
+    **dict.fromkeys(("experts", "cumulative", "rows", "x_rows", "features", "k"), "int32"),
+    **dict.fromkeys(("w_rows", "gate_half", "half_step", "feature_step", "group_shift"), "int32"),
+    **dict.fromkeys(("activation", "bias_is_f16", "max_splits", "stores_by_tma"), "int32"),
+    **dict.fromkeys(("owns_padding", "arranges_output", "only_x_is_recent"), "int32"),
     host_sizes=Repeated("int32", MAX_EXPERTS),
 )
