@@ -10,9 +10,6 @@
 
 #include "config.cuh"
 
-#ifndef STATIC_ORDER
-#define STATIC_ORDER 0
-#endif
 namespace jc::gemm {
 
 // A whole warp uses it. Each lane keeps the running totals up to its own span of experts.
@@ -27,7 +24,8 @@ class Schedule {
   };
 
  public:
-  INLINE explicit Schedule(const Params& params) : params(params), item(blockIdx.x / C::cluster) {
+  INLINE explicit Schedule(const Params& params)
+      : params(params), claimed(blockIdx.x / C::cluster - blocks()) {
     Extent own{};
 #pragma unroll 4
     for (int i = 0; i < span(); ++i) {
@@ -47,7 +45,7 @@ class Schedule {
   }
 
   INLINE WorkTile current() const {
-    const int index = uniform(item);
+    const int index = blocks() + uniform(claimed);
     if (index >= items()) return {-1};
     const int steps = ceil_div(params.k, C::tile_k), slot = index - whole_tiles;
     const bool is_split = C::splits_k && slot >= 0;
@@ -62,8 +60,8 @@ class Schedule {
 
   // Lane 0 calls this once for each item, so the counter's last claim brings it back to zero.
   INLINE void claim_next() {
-    if (C::paired || items() <= blocks() || !params.counters || STATIC_ORDER) item += blocks();
-    else item = blocks() + atomicInc(params.counters, items() - 1);
+    if (C::paired || items() <= blocks() || !params.counters) claimed += blocks();
+    else claimed = atomicInc(params.counters, items() - 1);
   }
 
  private:
@@ -115,7 +113,7 @@ class Schedule {
   }
 
   const Params& params;
-  int item;  // lane 0 has it
+  int claimed;  // lane 0's: the current item, counted from the end of the first wave
   Extent before;
   int tiles, whole_tiles = 0, splits = 1;
 };
