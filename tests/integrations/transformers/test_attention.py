@@ -121,11 +121,14 @@ def test_a_model_with_its_own_attention_is_refused(family):
         model(tokens, attention_mask=mask)
 
 
-@pytest.mark.parametrize("family", ["falcon", "gptj", "git"])
+@pytest.mark.parametrize("family", ["gpt_neo", "git"])
 def test_a_model_that_looks_its_attention_up_is_refused_as_it_is_built(family):
     register_transformers()
     config = transformers.AutoConfig.for_model(family)
-    with pytest.raises(UsageError, match=f"{family} has its own attention code"):
+    with (
+        torch.device("meta"),
+        pytest.raises(UsageError, match=f"{family} has its own attention code"),
+    ):
         transformers.AutoModel.from_config(config, attn_implementation="jitcache")
 
 
