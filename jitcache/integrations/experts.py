@@ -1,6 +1,7 @@
-"""What the engines' adapters of `moe` share: the test of a layer, and the line about one left out."""
+"""What the engines' adapters of `moe` share: a layer's trial, and the warning if it fails."""
 
 import logging
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -11,8 +12,9 @@ from .. import ops
 _log = logging.getLogger("jitcache")
 
 
-def try_layer(x: torch.Tensor, w_up: Any, w_down: Any, top_k: int, **options: Any) -> None:
+def try_layer(x: torch.Tensor, projections: Sequence[Any], top_k: int, **options: Any) -> None:
     """Run one token, so that the operator itself raises UsageError if it cannot serve the layer."""
+    w_up, w_down = projections
     weights = torch.zeros(1, top_k, dtype=torch.float32, device=x.device)
     ops.moe(x, w_up, w_down, weights, torch.full_like(weights, -1, dtype=torch.int32), **options)
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .attention.prefill.quantize import quantize_blocks as quantize_blocks
     from .attention.rope import Rope as Rope
     from .attention.tree_mask import prepare_tree_mask as prepare_tree_mask
+    from .moe.checkpoints.weights import convert_weights as convert_weights
     from .moe.formats.block_fp8 import BlockFp8 as BlockFp8
     from .moe.formats.block_fp8 import quantize_fp8 as quantize_fp8
     from .moe.formats.channel_fp8 import ChannelFp8 as ChannelFp8
@@ -34,6 +35,7 @@ del globals()["moe"]
 
 # The catalogue has the operators themselves.
 _OTHERS = {
+    "convert_weights": ".moe.checkpoints.weights",
     "register_transformers": "..integrations.transformers",
     "should_use": ".attention.decode.dispatch",
     "supports": ".attention.decode.dispatch",

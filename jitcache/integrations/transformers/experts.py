@@ -1,6 +1,6 @@
 """The experts implementation "jitcache". The model's own router has chosen the experts."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,11 @@ from .activations import find_activation
 from .no_backward import without_backward
 
 _FALLBACK = "grouped_mm"
+
+
+class _Verdict(NamedTuple):
+    conditions: tuple[Any, ...]
+    activation: dict[str, str]  # `moe`'s keywords; none for a layer that is left to transformers
 
 
 def register_experts(name: str) -> None:
@@ -32,10 +37,11 @@ def _forward_or(fallback: Any) -> Any:
         top_k_index: torch.Tensor,
         top_k_weights: torch.Tensor,
     ) -> Any:
-        activation = _prepare(module, hidden_states.dtype, top_k_index.shape[-1])
+        _prepare(module, hidden_states.dtype, top_k_index.shape[-1])
+        activation = module._jitcache.activation  # read here, so that torch.compile guards on it
         if not activation:
             return fallback(module, hidden_states, top_k_index, top_k_weights)
-        return _run(module, hidden_states, top_k_index, top_k_weights, dict(activation))
+        return _run(module, hidden_states, top_k_index, top_k_weights, activation)
 
     return forward
 
@@ -49,29 +55,26 @@ def _run(
 ) -> torch.Tensor:
     x = hidden_states.detach().to(_compute_dtype(module, hidden_states.dtype)).contiguous()
     factors = weights.detach() if weights.dtype == x.dtype else weights.detach().float()
-    routing = factors.contiguous(), experts.contiguous()
-    out = ops.moe(x, *_weights(module), *routing, **_biases(module), **activation)
+    up, down = _weights(module)
+    options = _biases(module) | activation
+    out = ops.moe(x, up, down, factors.contiguous(), experts.contiguous(), **options)
     if torch.is_grad_enabled():
         out = without_backward(out, hidden_states, weights, *module.parameters())
     return out.to(hidden_states.dtype)
 
 
-def _prepare(module: Any, dtype: torch.dtype, top_k: int) -> tuple[tuple[str, str], ...]:
-    """Return the activation's keywords, or none for a layer that is left to transformers.
-
-    The answer is kept with the module, until its weights are moved, cast or laid out anew.
-    """
-    down = module.down_proj
-    state = dtype, top_k, down.dtype, down.device, down.stride()
-    kept = module.__dict__.get("_jitcache")
-    if kept is None or kept[0] != state:
-        try:
-            activation = _check(module, _compute_dtype(module, dtype), top_k)
-        except UsageError as error:
-            report_fallback("transformers", str(error))
-            activation = {}
-        kept = module._jitcache = (*state[:-1], down.stride()), tuple(activation.items())
-    return kept[1]
+def _prepare(module: Any, dtype: torch.dtype, top_k: int) -> None:
+    """Leave a verdict with the module, which holds until its weights are moved or cast."""
+    down, verdict = module.down_proj, getattr(module, "_jitcache", None)
+    conditions = dtype, top_k, down.dtype, down.device
+    if verdict and verdict.conditions == (*conditions, down.stride()):
+        return
+    try:
+        activation = _check(module, _compute_dtype(module, dtype), top_k)
+    except UsageError as error:
+        report_fallback("transformers", str(error))
+        activation = {}
+    module._jitcache = _Verdict((*conditions, down.stride()), activation)
 
 
 def _check(module: Any, dtype: torch.dtype, top_k: int) -> dict[str, str]:
@@ -87,12 +90,12 @@ def _check(module: Any, dtype: torch.dtype, top_k: int) -> dict[str, str]:
     x = torch.zeros(
         1, down.shape[2 if module.is_transposed else 1], dtype=dtype, device=down.device
     )
-    try_layer(x, *_weights(module), top_k=top_k, **_biases(module), **activation)
+    try_layer(x, _weights(module), top_k, **_biases(module), **activation)
     return activation
 
 
 def _store_transposed(weight: torch.Tensor) -> None:
-    """Make K contiguous in `[experts, K, F]`. The shape and the values stay, and so no copy does."""
+    """Make K contiguous in `[experts, K, F]`. The shape and the values stay as they are."""
     with torch.inference_mode(weight.is_inference()):
         weight.data = weight.data.mT.contiguous().mT
 

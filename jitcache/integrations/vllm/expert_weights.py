@@ -44,7 +44,7 @@ class ExpertWeights:
         self.device = next(layer.parameters()).device
 
     def move_into(self, layer: Any) -> Callable[[Any], list[Any]]:
-        """Make them the layer's parameters, which vLLM may offload or reload. Return their reader."""
+        """Make them the layer's parameters, which vLLM may move or reload. Return their reader."""
         if self._quant_method is None:
             return lambda layer: [layer.w13_weight, layer.w2_weight]
         for prefix, weights in zip(_PROJECTIONS, self.converted, strict=True):

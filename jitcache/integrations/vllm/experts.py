@@ -34,7 +34,7 @@ class JitcacheMoERunner(MoERunner):
     def __init__(self, *args: Any, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
         method = self.routed_experts.quant_method
-        method.__class__ = _with_our_kernels(type(method))
+        method.__class__ = _with_our_kernels(method.__class__)
 
 
 @cache
@@ -58,8 +58,7 @@ class OurKernels(FusedMoEMethodBase):
             self._options["weight_on_input"] = layer.apply_router_weight_on_input
             weights = ExpertWeights(self, layer)
             x = torch.zeros(1, self.moe.hidden_dim, dtype=self.moe.in_dtype, device=weights.device)
-            top_k = self.moe.experts_per_token
-            try_layer(x, *weights.converted, top_k=top_k, **self._keywords(layer))
+            try_layer(x, weights.converted, self.moe.experts_per_token, **self._keywords(layer))
         except UsageError as error:
             report_fallback("vLLM", str(error))
             self.__class__ = self.vllm_class
@@ -76,8 +75,9 @@ class OurKernels(FusedMoEMethodBase):
         shared_experts: Any = None,  # the runner runs those itself
         shared_experts_input: Any = None,
     ) -> Any:
-        routing = topk_weights.contiguous(), topk_ids.contiguous()
-        return ops.moe(x, *self._weights_of(layer), *routing, **self._keywords(layer))
+        up, down = self._weights_of(layer)
+        weights, experts = topk_weights.contiguous(), topk_ids.contiguous()
+        return ops.moe(x, up, down, weights, experts, **self._keywords(layer))
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """Only vLLM's own kernels need one."""

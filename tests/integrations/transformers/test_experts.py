@@ -103,7 +103,7 @@ def test_layers_match(family, changes, activation, device, caplog, tmp_path):
     assert "jitcache leaves" not in caplog.text
     assert all(map(torch.equal, original.parameters(), experts_of(model).parameters()))
     (prebuilt,) = read_experts(model.config.to_dict(), tmp_path, "transformers")
-    assert prebuilt.activation == activation == dict(experts_of(model)._jitcache[1])["activation"]
+    assert prebuilt.activation == activation == experts_of(model)._jitcache.activation["activation"]
 
 
 @pytest.mark.parametrize("block", [(128, 128), None], ids=["blocks", "tensors"])
@@ -152,7 +152,7 @@ def test_a_model_that_is_cast_is_looked_at_again(device, caplog):
         experts_of(model.half())(
             *(it.half() if it.is_floating_point() else it for it in routed(device))
         )
-    assert experts_of(model)._jitcache[1]
+    assert experts_of(model)._jitcache.activation
     assert_matches(experts_of(model), *seen_by_the_experts(model))
 
 
@@ -175,19 +175,19 @@ def test_training_is_refused(device):
         out.sum().backward()
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 @torch.no_grad()
-def test_it_traces_as_one_graph(family, request):
-    torch.overrides.get_overridable_functions()  # Dynamo's list, which a faked `is_cuda` would break
+def test_layers_that_share_compiled_code_keep_their_own_activations(request):
+    torch.overrides.get_overridable_functions()  # which a faked `is_cuda` would break for Dynamo
     fake_gpu = request.getfixturevalue("fake_gpu")
-    experts = experts_of(make_model(family, "cpu"))
-    compiled = torch.compile(experts, fullgraph=True, backend="eager")
-    compiled(*routed("cpu"))
-    fake_gpu.take_launches()
-    compiled(*routed("cpu", 9))
-    traced = [it.cubin.name for it in fake_gpu.take_launches()]
-    experts(*routed("cpu", 9))
-    assert traced and traced == [it.cubin.name for it in fake_gpu.take_launches()]
+    model = make_model("gpt_oss", "cpu", num_hidden_layers=2)
+    first, second = (it.mlp.experts for it in model.model.layers)
+    second.limit = 8.0
+    for experts in (first, second, first):
+        arguments = routed("cpu")
+        out = torch.compile(experts, fullgraph=True, backend="eager")(*arguments)
+        assert bool(fake_gpu.take_launches()) == (experts is first)
+        if experts is second:
+            assert_matches(second, arguments, out)
 
 
 @pytest.mark.gpu

@@ -95,4 +95,4 @@ def _pack(codes: Tensor) -> Tensor:
 
 
 def _unshuffle(words: Tensor) -> Tensor:
-    return _unpack(words).unflatten(-1, (-1, 8))[..., _AWQ_PLACES].flatten(-2)
+    return _unpack(words).view(*words.shape, 8)[..., _AWQ_PLACES].flatten(-2)
