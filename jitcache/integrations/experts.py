@@ -20,6 +20,6 @@ def try_layer(x: torch.Tensor, projections: Sequence[Any], top_k: int, **options
 
 
 @cache
-def report_fallback(engine: str, reason: str) -> None:
+def report_fallback(reason: str) -> None:
     """Log it once, however many layers have the same reason."""
-    _log.warning("jitcache leaves these experts to %s's own kernels: %s", engine, reason)
+    _log.warning("jitcache leaves these experts to the engine's own kernels: %s", reason)

@@ -72,7 +72,7 @@ def _prepare(module: Any, dtype: torch.dtype, top_k: int) -> None:
     try:
         activation = _check(module, _compute_dtype(module, dtype), top_k)
     except UsageError as error:
-        report_fallback("transformers", str(error))
+        report_fallback(str(error))
         activation = {}
     module._jitcache = _Verdict((*conditions, down.stride()), activation)
 

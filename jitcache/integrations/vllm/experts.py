@@ -60,7 +60,7 @@ class OurKernels(FusedMoEMethodBase):
             x = torch.zeros(1, self.moe.hidden_dim, dtype=self.moe.in_dtype, device=weights.device)
             try_layer(x, weights.converted, self.moe.experts_per_token, **self._keywords(layer))
         except UsageError as error:
-            report_fallback("vLLM", str(error))
+            report_fallback(str(error))
             self.__class__ = self.vllm_class
             self.process_weights_after_loading(layer)
         else:
