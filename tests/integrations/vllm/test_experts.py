@@ -9,6 +9,7 @@ require_cpu_engine()
 import torch
 import vllm.v1.engine.llm_engine  # noqa: F401  Each fork then finds the engine imported.
 from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.model_loader import reload
 
 from jitcache import UsageError
 from jitcache.integrations.experts import report_fallback
@@ -74,6 +75,17 @@ def test_formats(name, worker):
     run_beside_the_reference(runner, **checkpoint.layer)
     assert len(worker) == 2  # the trial, and the call
     assert not [name for name, _ in runner.named_parameters() if "weight_" in name or "_q" in name]
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "FP8 by tensor", "AWQ"])
+def test_weights_are_reloaded_where_a_graph_reads_them(name, worker):
+    runner, newer = process(Checkpoint(name).make_layer("cpu")), Checkpoint(name, seed=1)
+    addresses = [it.data_ptr() for it in runner.parameters()]
+    reload.initialize_layerwise_reload(runner)
+    newer.load(runner)
+    reload.finalize_layerwise_reload(runner, None)
+    assert [it.data_ptr() for it in runner.parameters()] == addresses
+    run_beside_the_reference(runner, **newer.layer)
 
 
 def test_expert_parallelism_and_the_weight_on_the_input(worker):

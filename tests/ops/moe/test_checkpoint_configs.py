@@ -41,7 +41,7 @@ def formats(tmp_path):
     ("quantization", "expected"),
     [
         (None, "plain"),
-        (FP8, "channel_fp8"),
+        (FP8 | {"fmt": "float8_e4m3fn"}, "channel_fp8"),
         (FP8 | {"weight_block_size": [128, 128], "fmt": "e4m3"}, "block_fp8"),
         ({"quant_method": "mxfp4", "modules_to_not_convert": ["*.mlp.router"]}, "mxfp4"),
         (AWQ | {"modules_to_not_convert": ["gate", "mlp.gate"]}, "int4_zero_points"),

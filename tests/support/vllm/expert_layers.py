@@ -16,6 +16,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from jitcache import ops
@@ -163,8 +164,8 @@ _VLLM_NAMES = {
 class Checkpoint:
     """`layer` is the same weights and options as the reference takes them."""
 
-    def __init__(self, name):
-        torch.manual_seed(0)
+    def __init__(self, name, seed=0):
+        torch.manual_seed(seed)
         _, self.config, tensors = FORMATS[name]
         self.method = self.config and self.config["quant_method"]
         self.is_gpt_oss = self.method == "mxfp4"  # whose gate and up rows alternate in one tensor
@@ -196,15 +197,20 @@ class Checkpoint:
                 prefix=f"model.layers.{next(_layer_numbers)}.mlp.experts",
                 **own | options,
             )
-        (self._load_gpt_oss if self.is_gpt_oss else self._load)(runner.routed_experts)
+        record_metadata_for_reloading(runner)
+        self.load(runner)
         return runner
+
+    def load(self, runner):
+        (self._load_gpt_oss if self.is_gpt_oss else self._load)(runner.routed_experts)
 
     def _load(self, layer):
         for shard, tensors in self.parts.items():
             for own, stacked in tensors.items():
                 name = f"{'w2' if shard == 'w2' else 'w13'}_{own}"
                 for expert, tensor in enumerate(stacked):
-                    layer.weight_loader(getattr(layer, name), tensor, name, shard, expert)
+                    parameter = getattr(layer, name)
+                    parameter.weight_loader(parameter, tensor, name, shard, expert)
 
     def _load_gpt_oss(self, layer):
         for prefix, shard, bias in (("w13", "w1", "up_bias"), ("w2", "w2", "down_bias")):

@@ -41,7 +41,7 @@ class Modules:
     def cover(self, layer: int) -> bool:
         if self._layers & {None, str(layer)}:
             return True
-        return any(it.match(name) for name in _names(layer) for it in self._patterns)
+        return any(it.match(name) for it in self._patterns for name in _names(layer))
 
 
 def _compile(key: str, entry: str) -> re.Pattern[str]:

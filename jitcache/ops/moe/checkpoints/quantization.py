@@ -54,7 +54,7 @@ def formats_of(quantization: Table, layers: range) -> set[str]:
 
 
 def _fp8(fields: Table) -> FormatOfLayer:
-    _choice(fields, "fmt", None, "e4m3")
+    _choice(fields, "fmt", None, "e4m3", "float8_e4m3fn")
     _choice(fields, "store_dtype", None, "fp8")
     _choice(fields, "expert_dtype", None, "fp8")
     blocks = _choice(fields, "weight_block_size", None, [128, 128])
@@ -101,11 +101,11 @@ def _modelopt(fields: Table) -> FormatOfLayer:
         return lambda layer: "plain"
     if fields.get("quant_algo") != "MIXED_PRECISION":
         return lambda layer: format_of(fields)
-    listed = _table("quantized_layers", fields.get("quantized_layers"))
-    groups = [(Modules("quantized_layers", [key]), _table(key, it)) for key, it in listed.items()]
-    return lambda layer: next(
-        (format_of(it) for names, it in groups if names.cover(layer)), "plain"
-    )
+    by_settings: dict[str, list[str]] = {}  # it may list each projection of each expert
+    for name, own in _table("quantized_layers", fields.get("quantized_layers")).items():
+        by_settings.setdefault(json.dumps(_table(name, own)), []).append(name)
+    groups = [(Modules("quantized_layers", it), json.loads(own)) for own, it in by_settings.items()]
+    return lambda layer: next((format_of(own) for it, own in groups if it.cover(layer)), "plain")
 
 
 def _compressed_tensors(fields: Table) -> FormatOfLayer:
