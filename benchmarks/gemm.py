@@ -1,4 +1,4 @@
-"""The grouped GEMM beside PyTorch's, and its fused forms beside separate steps."""
+"""The grouped GEMM beside PyTorch's and DeepGEMM, and its fused forms beside separate steps."""
 
 from functools import partial
 from statistics import geometric_mean
@@ -72,6 +72,34 @@ def beside_dense_fp8(shape: Shape) -> float:
     return us["dense"] / us["ours"]
 
 
+def beside_deep_gemm(shape: Shape) -> dict[str, float]:
+    """vLLM's wheel has DeepGEMM. The scales are already in the order that it wants."""
+    from vllm.third_party.deep_gemm import m_grouped_fp8_gemm_nt_contiguous
+
+    x, w, ends = shape.random()
+    x8, w8 = quantize_fp8(x), quantize_fp8(w)
+    ours = partial(grouped_gemm, x8, w8, ends)
+    out = ours().zero_()
+    experts = torch.arange(len(x), dtype=torch.int32, device="cuda") // shape.tokens
+    operands = ((x8.values, x8.scales.T), tuple(w8), out, experts)
+    theirs = partial(m_grouped_fp8_gemm_nt_contiguous, *operands, disable_ue8m0_cast=True)
+    theirs()
+    require_agreement(ours(), out, 0.01)
+    return microseconds(ours=ours, theirs=theirs)
+
+
+def compare_with_deep_gemm() -> float:
+    times = {shape: beside_deep_gemm(shape) for shape in SHAPES[:3]}
+    ratios = {shape: us["theirs"] / us["ours"] for shape, us in times.items()}
+    rows = (
+        (*(f"{n:,.0f}" for n in (*shape, *us.values())), f"{ratios[shape]:.2f}x")
+        for shape, us in times.items()
+    )
+    headings = ("Experts", "Tokens", "F", "K", "us", "DeepGEMM", "Speed")
+    print_table(f"Block-scaled FP8 beside DeepGEMM, {require_gpu()}", headings, rows)
+    return geometric_mean(ratios.values())
+
+
 def nvfp4_over_fp8(shape: Shape) -> float:
     x, w, ends = shape.random()
     us = microseconds(
@@ -119,4 +147,7 @@ def main() -> dict[str, float]:
         "NVFP4 over FP8, last row": nvfp4_over_fp8(SHAPES[4]),
     }
     print_table("More", ("Case", "Speed"), ((name, f"{it:.2f}x") for name, it in speeds.items()))
-    return {f"Grouped GEMM in {name}, beside PyTorch's": mean for name, mean in means.items()}
+    return {
+        "Grouped GEMM in bf16, beside PyTorch's": means["bf16"],
+        "Grouped GEMM in FP8, beside DeepGEMM": compare_with_deep_gemm(),
+    }

@@ -43,6 +43,10 @@ ROWS = {
         {"dtype": "bfloat16", "format": "nvfp4", "routed": True},
         {"dtype": "bfloat16", "format": "nvfp4"},
     ],
+    "moe": [
+        {"dtype": "bfloat16", "format": "mxfp4", "activation": "gpt_oss"},
+        {"dtype": "float16", "format": "int4_zero_points"},
+    ],
     "append_kv": [{"dtype": "bfloat16"}, {"dtype": "float16", "kv_dtype": "e4m3"}],
     "paged_attention": [
         {"dtype": "bfloat16", "kv_dtype": "e4m3", "head_dim": 128},
@@ -98,6 +102,8 @@ def test_every_kernel_builds_for_the_architectures_that_it_declares(arch):
         "prefill_attention",
         "grouped_gemm",
         "arrange_tokens",
+        "moe_dispatch",
+        "moe_combine",
     }
     for kernel, params in declared.values():
         assert "warning" not in kernel.compile(arch=arch, **params).log

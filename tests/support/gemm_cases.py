@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from jitcache.ops import BlockFp8, Nvfp4, grouped_gemm
+from support import moe_reference
 from support.decode_cases import E4M3, NOWHERE
 from support.decode_reference import assert_accurate, half_step
 
@@ -28,6 +29,8 @@ def real(x):
         rows, k = x.values.shape[-2:]
         scales = x.scales.T if x.values.dim() == 2 else x.scales.repeat_interleave(128, 1)
         return x.values.double() * scales.repeat_interleave(128, -1)[..., :rows, :k]
+    if isinstance(x, tuple):
+        return torch.stack([moe_reference.real(x, expert) for expert in range(len(x.values))])
     return x.double()
 
 

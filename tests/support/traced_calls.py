@@ -126,9 +126,19 @@ def routing(x, **_):
     return ops.route(x, 8, bias=x[0].float(), scale=2.5, **options)
 
 
+def expert_layer(x, w, **_):
+    return ops.moe(x, w, w, *ops.route(x[:, :2], 1), activation="relu2", down_bias=w[:, 0].clone())
+
+
+def expert_layer_in_int4(x, w, **_):
+    w = ops.Int4.from_checkpoint(w[..., :64].view(torch.int32), w[..., :2] / 64)
+    return ops.moe(x, w, w, *ops.route(x[:, :2], 2), activation="relu2", out=torch.zeros_like(x))
+
+
 FIRST_RELEASE_CALLS = [
     *(decode, decode_with_features, decode_into, step),
     *(prefill, prefill_into_a_tail, prefill_packed, prefill_with_a_mask, prefill_quantised),
     *(merge, tree_mask, gemm, gemm_with_host_counts, gemm_in_fp8, gemm_in_nvfp4),
 ]
 CALLS = [*FIRST_RELEASE_CALLS, prefill_in_a_window, engine_step, routing]
+CALLS += [expert_layer, expert_layer_in_int4]

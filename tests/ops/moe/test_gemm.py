@@ -5,11 +5,12 @@ import random
 import pytest
 import torch
 
-from jitcache.ops import grouped_gemm, quantize_fp8, quantize_nvfp4
+from jitcache.ops import Mxfp4, grouped_gemm, quantize_fp8, quantize_nvfp4
 from support import EXAMPLES
 from support.decode_cases import E4M3
 from support.decode_reference import assert_accurate, half_step
 from support.gemm_cases import KINDS, NVFP4_VALUES, check, make_case, real, run
+from support.layer_cases import make_weights
 from support.pairwise import pairwise
 
 pytestmark = pytest.mark.gpu
@@ -39,6 +40,32 @@ def test_types_and_counts(counts, kind):
 def test_routed_and_gated_to_e4m3(gate, counts, kind):
     features = {"routed": True, "scaled": True, "gate": gate, "out_dtype": E4M3}
     run(make_case(COUNTS[counts], 256, kind=kind, **features))
+
+
+@pytest.mark.parametrize("format", ["channel_fp8", "mxfp4", "int4", "int4_zero_points"])
+@pytest.mark.parametrize("counts", ["few", "skewed"])
+@pytest.mark.parametrize("fused", [{}, {"routed": True, "gate": "second"}], ids=["plain", "fused"])
+def test_formats_of_weights_alone(fused, counts, format):
+    case = make_case(COUNTS[counts], kind="block_fp8" if "fp8" in format else "bf16", **fused)
+    case.arguments["w"] = make_weights(format, len(case.spans), 544 if fused else 272, 352)
+    run(case)
+
+
+def test_mxfp4_is_exact_over_its_range_of_scales_and_loud_above_it():
+    codes = torch.arange(256, dtype=torch.uint8, device="cuda").repeat(1, 144, 1)
+    scales = torch.arange(66, 210, device="cuda").byte()[None, :, None].expand(1, 144, 16)
+    w, x = Mxfp4.from_checkpoint(codes, scales), torch.eye(512, device="cuda").bfloat16()
+    out = grouped_gemm(x, w, counts=[512])
+    assert torch.equal(out[:, :127].double(), real(w)[0, :127].T)
+    assert not out[:, 127:].isfinite().any()
+
+
+@FAMILIES
+@pytest.mark.parametrize("counts", [[0, 2, 1], [1] * 70], ids=["one wave", "the last wave"])
+def test_tiles_that_are_split_along_k(counts, kind):
+    case = make_case(counts, 500, 4128, kind, routed=True)
+    out = run(case)[:-5]
+    assert all(torch.equal(grouped_gemm(**case.arguments)[:-5], out) for _ in range(10))
 
 
 SWEEP = {

@@ -1,8 +1,5 @@
 """The formats of experts' weights. Each is one type, in a file of its own with its quantiser."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from ...host.checks import require_known
 from .block_fp8 import BlockFp8Format
 from .channel_fp8 import ChannelFp8Format
@@ -35,8 +32,3 @@ def format_named(name: object) -> PlainFormat:
 def format_of(w: object) -> PlainFormat:
     """Return the format of a call's weights."""
     return next((it for it in FORMATS.values() if it.holds(w)), FORMATS["plain"])
-
-
-def stored_format(quantization_config: Mapping[str, Any]) -> str:
-    """Return the name of the format that a Hugging Face config gives its experts."""
-    return next(it.name for it in FORMATS.values() if it.stores(quantization_config))

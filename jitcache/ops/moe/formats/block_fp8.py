@@ -1,6 +1,6 @@
 """DeepSeek's FP8: e4m3 with a float32 scale for each 1 x 128 of X, and for each 128 x 128 of W."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ....errors import UsageError
@@ -58,9 +58,6 @@ class BlockFp8Format(ScaledTokensFormat):
 
     def has_members(self, dtypes: Sequence[str], ranks: Sequence[int]) -> bool:
         return len(dtypes) == 2
-
-    def stores(self, quantization_config: Mapping[str, Any]) -> bool:
-        return bool(quantization_config.get("weight_block_size") == [BLOCK, BLOCK])
 
     def check_weights(self, w: Any, dtype: str, halves: Halves) -> int:
         k = super().check_weights(w, dtype, halves)
@@ -127,7 +124,7 @@ def _plan(call: Call) -> None:
     returns=BlockFp8,
     candidates=_candidates,
     required=("dtype",),
-    for_model=quantizer.rows_for(BlockFp8Format.name),
+    for_model=quantizer.rows_for("block_fp8", "channel_fp8"),
 ).declare
 def quantize_fp8(x: Tensor, *, out: Outs | None = None) -> BlockFp8:
     """Quantise to DeepSeek's FP8. A scale is its block's largest magnitude over 448, and never 0.

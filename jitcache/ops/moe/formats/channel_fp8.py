@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...host import Call
-from ...host.checks import E4M3
 from ...host.kinds import Tensor, require_tensor
 from ..halves import Halves
 from .block_fp8 import ScaledTokensFormat

@@ -1,7 +1,7 @@
 """NVFP4: e2m1 values, with an e4m3 scale for each 16 channels and a global scale."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from ....errors import UsageError
@@ -61,9 +61,6 @@ class Nvfp4Format(WidenedFormat):
 
     def has_members(self, dtypes: Sequence[str], ranks: Sequence[int]) -> bool:
         return len(dtypes) == 3
-
-    def stores(self, quantization_config: Mapping[str, Any]) -> bool:
-        return bool(quantization_config.get("quant_algo") == "NVFP4")
 
     def model_dtypes(self, dtype: str) -> tuple[str, list[str]]:
         return dtype, [dtype, "bfloat16"]

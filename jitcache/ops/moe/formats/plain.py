@@ -1,6 +1,6 @@
 """Weights in the tokens' own dtype, with no scales."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ....errors import UsageError
@@ -36,10 +36,6 @@ class PlainFormat:
     def has_members(self, dtypes: Sequence[str], ranks: Sequence[int]) -> bool:
         """Whether a list of such tensors, which is all that a custom op gets, is a `container`."""
         return False
-
-    def stores(self, quantization_config: Mapping[str, Any]) -> bool:
-        """Whether a model with this Hugging Face config has its experts in this format."""
-        return self.container is None
 
     def model_dtypes(self, dtype: str) -> tuple[str, list[str]]:
         """Return the dtype between a model's two projections, and those that are multiplied."""

@@ -30,8 +30,8 @@ def input_dtype(problem: Problem) -> str:
     return dtype_among("x's dtype", problem["dtype"], *DTYPES_16BIT)
 
 
-def rows_for(expert_format: str) -> Callable[[ModelShard], list[Problem]]:
-    return lambda model: [{"dtype": model.dtype}] if model.expert_format == expert_format else []
+def rows_for(*formats: str) -> Callable[[ModelShard], list[Problem]]:
+    return lambda model: [{"dtype": model.dtype}] if model.expert_format in formats else []
 
 
 def require_matrix(x: Spec, multiple: int) -> None:

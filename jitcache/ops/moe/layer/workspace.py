@@ -45,8 +45,8 @@ class Workspace:
 def take_rows(operand: Any, first: int, count: int) -> Any:
     """Return the view of some rows. A BlockFp8's scales are packed anew, so `first` must be 0."""
     if isinstance(operand, BlockFp8):
-        values, scales = (it for it in operand)
+        scales: Any = operand.scales
         shape = (scales.shape[0], count)
-        packed: Any = replace(scales, shape=shape, strides=dense_strides(shape))  # type: ignore[type-var]
-        return BlockFp8(take_rows(values, first, count), packed)
+        scales = replace(scales, shape=shape, strides=dense_strides(shape))
+        return BlockFp8(take_rows(operand.values, first, count), scales)
     return replace(operand.advance(0, first), shape=(count, *operand.shape[1:]))
