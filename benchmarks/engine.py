@@ -1,4 +1,4 @@
-"""vLLM on the sizes of Llama-3-8B and Qwen3-30B-A3B, with 8 layers: our plugin beside its defaults.
+"""vLLM on a few layers of Llama-3-8B, Qwen3-30B-A3B and DeepSeek-V3: our plugin and its defaults.
 
 `python -m benchmarks.engine --steps FILE` also writes each step as a line of JSON, whose `lengths`
 are in the form that paged.py's rows take.
@@ -21,8 +21,22 @@ from typing import Any, NamedTuple
 from .measure import print_table, require_gpu, span
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-MODELS = {"llama": "LlamaForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
-LAYERS, ROUNDS = 8, 3
+# What is changed in each example's config.
+MODELS: dict[str, dict[str, Any]] = {
+    "llama": {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 8},
+    "qwen3_moe": {"architectures": ["Qwen3MoeForCausalLM"], "num_hidden_layers": 8},
+    # One GPU's share of 8, of layers with experts, as all but 3 of the 61 are.
+    "deepseek_v3": {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "num_hidden_layers": 4,
+        "first_k_dense_replace": 0,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "moe_intermediate_size": 256,
+        "vocab_size": 16160,
+    },
+}
+ROUNDS = 3
 PARTS = ("attention", "experts")
 OPTIONS = {
     "load_format": "dummy",
@@ -128,7 +142,7 @@ def main(
     gpu, rows = require_gpu(), []
     for model in models:
         config = json.loads((EXAMPLES / f"{model}.json").read_text())
-        config |= {"num_hidden_layers": LAYERS, "architectures": [MODELS[model]]}
+        config |= MODELS[model]
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(config))
             times = compare(folder, ours, rounds, steps_file)
