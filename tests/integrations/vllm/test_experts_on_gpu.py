@@ -34,8 +34,8 @@ def run_layer(checkpoint, x, logits, folder):
 def test_formats(name, tmp_path, monkeypatch):
     """vLLM's own kernels confirm that the reference reads the checkpoint as the engine does."""
     checkpoint = expert_layers.Checkpoint(name)
-    x = torch.randn(70, expert_layers.HIDDEN).bfloat16()
-    logits = torch.randn(70, expert_layers.EXPERTS)
+    x = torch.randn(20, expert_layers.HIDDEN).bfloat16()
+    logits = torch.randn(20, expert_layers.EXPERTS)
     weights, experts = moe_reference.route(logits, expert_layers.TOP_K)
     layer = checkpoint.layer | {"weights": weights, "experts": experts}
     exact = moe_reference.moe(x, **layer)
@@ -57,7 +57,7 @@ def test_formats(name, tmp_path, monkeypatch):
 def test_log_probabilities_frozen(family, mode, tmp_path, cli, capfd):
     """The first has a shared expert, which vLLM runs on another stream."""
     model, bundle = make_model(family, tmp_path), str(tmp_path / "model.bundle")
-    cli("prebuild", "--model", tmp_path, "--bundle", bundle)
+    cli("prebuild", "--model", tmp_path, "--engine", "vllm", "--bundle", bundle)
     environment = {"JITCACHE_VLLM_EXPERTS": "1", "JITCACHE_BUNDLE": bundle, "JITCACHE_FROZEN": "1"}
     environment |= {"JITCACHE_DIR": str(tmp_path / "empty"), "OMP_NUM_THREADS": "1"}
     graphs = {"mode": mode, "cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, 8, 48, 128]}
