@@ -108,8 +108,9 @@ def test_experts(quantization, features, others, write):
     gemms = {it.params["features"] for it in variants if it.template.name == "grouped_gemm"}
     assert {f"With<TokensOnN{features}>", f"With<TokensOnN, Routed, Gated{features}>"} <= gemms
     attention = {"decode_attention", "append_kv", "append_to_slots", "prefill_attention"}
+    layer = {"route", "moe_dispatch", "grouped_gemm", "moe_combine"}
     names = {it.template.name for it in variants}
-    assert names == {"grouped_gemm", "route", "pack_mask", *attention, *others}
+    assert names == {*layer, "pack_mask", *attention, *others}
 
 
 def test_a_float16_model_can_quantise_its_tokens_to_nvfp4(write):

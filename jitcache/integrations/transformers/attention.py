@@ -29,7 +29,11 @@ def attend(
     if dropout:
         refuse_argument(module, "has no dropout: call model.eval()")
     check_call(module, others)
-    q, k, v = _readable(query), _readable(key), _readable(value)
+    q, k, v = query, key, value
+    if needs_gradient := q.requires_grad or k.requires_grad or v.requires_grad:
+        q, k, v = q.detach(), k.detach(), v.detach()
+    if not q.stride()[3] == k.stride()[3] == v.stride()[3] == 1:
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     options: dict[str, Any] = {"scale": scaling}
     if softcap is not None:
         options["softcap"] = softcap
@@ -41,14 +45,9 @@ def attend(
     else:
         options |= _mask_options(module, attention_mask, q, k, others)
         out = _attend_to_batch(q, k, v, options)
-    if query.requires_grad or key.requires_grad or value.requires_grad:
+    if needs_gradient:
         out = without_backward(out, query, key, value)
     return out, None
-
-
-def _readable(x: torch.Tensor) -> torch.Tensor:
-    x = x.detach() if x.requires_grad else x
-    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def _mask_options(

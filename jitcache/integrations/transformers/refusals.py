@@ -65,7 +65,7 @@ def _refuse_while_chosen(name: str, model: Any, inputs: Any) -> None:
 def check_call(module: Any, others: dict[str, Any]) -> None:
     """`others` are the keywords that the attention function does not name."""
     for name in refused_keywords(type(module)):
-        if others.get(name) is not None:
+        if name in others and others[name] is not None:
             refuse_argument(module, f"does not take transformers' {name}")
 
 

@@ -36,7 +36,7 @@ def test_on_the_kernels_of_a_bundle(family, command, monkeypatch, tmp_path, tmp_
     register_transformers()
     monkeypatch.setattr("jitcache.build.model.read_experts", lambda *_: [])  # they are not chosen
     try:
-        config = small_config(family)
+        config = small_config(family, all_experts=True)
         exact = build(family, config, "eager").cuda()
     except Exception as error:
         pytest.skip(f"{family} cannot be built small: {error!r}")
@@ -65,4 +65,4 @@ def test_on_the_kernels_of_a_bundle(family, command, monkeypatch, tmp_path, tmp_
             assert family not in SERVED
             pytest.skip(f"{name} is refused: {refusal}")
         assert error <= 2 * error_of(run(plain), wanted), name
-    assert frozen.stats().hits["bundle"] or not results
+    assert family not in SERVED or frozen.stats().hits["bundle"]

@@ -20,12 +20,14 @@ VOCABULARY, HEADS, WINDOW, MAX_PARAMETERS = 200, 4, 8, 70_000_000
 _WIDTH = r"hidden_size|d_model|n_embd|embed_dim|dim|emb_dim"
 _HEADS = r"(\w+_)?attention_heads|n_heads?|num_heads"
 _LAYERS = r"(\w+_)?(hidden|encoder|decoder)_layers|n_layers?|num_layers|depth|num_global_layers"
+_EXPERT_COUNT = r"(moe_)?(num|n)_(local_|routed_)?experts"
+_TOP_K = r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts"
 _SIZES = {
     r"\w*(intermediate|ffn|ffn_hidden|mlp|ff|expert)_(size|dim)\w*|d_ff|n_inner|dff": 64,
     r"(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"sliding_window(_size)?|attention_chunk_size|local_attention": WINDOW,
-    r"(moe_)?(num|n)_(local_|routed_)?experts|(q|kv)_lora_rank": 16,
-    r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|zero_expert_num": 2,
+    rf"{_EXPERT_COUNT}|(q|kv)_lora_rank": 16,
+    rf"{_TOP_K}|zero_expert_num": 2,
     r"n_groups?|topk_group|first_k_dense_replace|num_dense_layers": 1,
     r"linear_num_(key_|value_)?heads|(attn|expert)_layer_period|full_attention_interval": 2,
     r"(attn|expert)_layer_offset|\w*sparse_step|moe_layer_(freq|interval)": 1,
@@ -62,14 +64,20 @@ _FIXES = {
 }
 
 
-def small_config(family):
-    """Heads keep their size, so each part of a model keeps its own variants."""
+def small_config(family, all_experts=False):
+    """Heads keep their size, so each part of a model keeps its own variants.
+
+    In 16 bits, a near tie in a router changes a token's result by far more than attention's error.
+    With `all_experts` every token goes to every expert, and there is no choice to flip.
+    """
     towers = {"vision_config": {}, "audio_config": {}} if family == "gemma4" else {}
     default = transformers.CONFIG_MAPPING[family](**towers)
     fields = default.to_dict()
     widths = {}
     _shrink(fields, widths)
     _rewire(fields, widths)
+    if all_experts:
+        _route_to_all(fields)
     return type(default).from_dict(fields)
 
 
@@ -130,6 +138,15 @@ def _rewire(fields, widths):
             _rewire(value, widths)
         elif type(value) is int and re.search(r"_(size|dim)$", str(key)) and value > 512:
             fields[key] = value if re.fullmatch(_WIDTH, key) else widths.get(value, value)
+
+
+def _route_to_all(fields):
+    counts = [it for key, it in fields.items() if re.fullmatch(_EXPERT_COUNT, str(key)) and it]
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            _route_to_all(value)
+        elif counts and re.fullmatch(_TOP_K, str(key)):
+            fields[key] = counts[0]
 
 
 def build(family, config, attention):
