@@ -25,21 +25,23 @@ def register_experts(name: str) -> None:
     from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    torch.compiler.assume_constant_result(_prepare)  # no decorator: it imports Dynamo
     for table in (ALL_EXPERTS_FUNCTIONS, ALL_FP8_EXPERTS_FUNCTIONS):
         table.register(name, _forward_or(table[_FALLBACK]))
 
 
 def _forward_or(fallback: Any) -> Any:
+    judge = torch.compiler.disable(_judge)  # no decorator: it imports Dynamo
+
     def forward(
         module: Any,
         hidden_states: torch.Tensor,
         top_k_index: torch.Tensor,
         top_k_weights: torch.Tensor,
     ) -> Any:
-        _prepare(module, hidden_states.dtype, top_k_index.shape[-1])
-        activation = module._jitcache.activation  # read here, so that torch.compile guards on it
-        if not activation:
+        call = module, hidden_states.dtype, top_k_index.shape[-1]
+        if not hasattr(module, "_jitcache") or module._jitcache.conditions != _conditions(*call):
+            judge(*call)
+        if not (activation := module._jitcache.activation):
             return fallback(module, hidden_states, top_k_index, top_k_weights)
         return _run(module, hidden_states, top_k_index, top_k_weights, activation)
 
@@ -63,18 +65,19 @@ def _run(
     return out.to(hidden_states.dtype)
 
 
-def _prepare(module: Any, dtype: torch.dtype, top_k: int) -> None:
+def _conditions(module: Any, dtype: torch.dtype, top_k: int) -> tuple[Any, ...]:
+    down = module.down_proj
+    return dtype, top_k, down.dtype, down.device, down.stride()
+
+
+def _judge(module: Any, dtype: torch.dtype, top_k: int) -> None:
     """Leave a verdict with the module, which holds until its weights are moved or cast."""
-    down, verdict = module.down_proj, getattr(module, "_jitcache", None)
-    conditions = dtype, top_k, down.dtype, down.device
-    if verdict and verdict.conditions == (*conditions, down.stride()):
-        return
     try:
         activation = _check(module, _compute_dtype(module, dtype), top_k)
     except UsageError as error:
         report_fallback(str(error))
         activation = {}
-    module._jitcache = _Verdict((*conditions, down.stride()), activation)
+    module._jitcache = _Verdict(_conditions(module, dtype, top_k), activation)
 
 
 def _check(module: Any, dtype: torch.dtype, top_k: int) -> dict[str, str]:

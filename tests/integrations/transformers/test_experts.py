@@ -182,9 +182,12 @@ def test_layers_that_share_compiled_code_keep_their_own_activations(request):
     model = make_model("gpt_oss", "cpu", num_hidden_layers=2)
     first, second = (it.mlp.experts for it in model.model.layers)
     second.limit = 8.0
-    for experts in (first, second, first):
+    # A layer's first call is not traced, and breaks the graph.
+    for experts, whole in ((first, False), (second, False), (first, True), (second, True)):
+        if whole and experts is first:
+            torch.compiler.reset()
         arguments = routed("cpu")
-        out = torch.compile(experts, fullgraph=True, backend="eager")(*arguments)
+        out = torch.compile(experts, fullgraph=whole, backend="eager")(*arguments)
         assert bool(fake_gpu.take_launches()) == (experts is first)
         if experts is second:
             assert_matches(second, arguments, out)
@@ -194,6 +197,7 @@ def test_layers_that_share_compiled_code_keep_their_own_activations(request):
 @torch.no_grad()
 def test_a_compiled_layer_in_a_cuda_graph():
     experts = experts_of(make_model("gpt_oss", "cuda"))
+    experts(*routed("cuda"))
     compiled = torch.compile(experts, fullgraph=True, backend="cudagraphs")
     for _ in range(4):
         arguments = routed("cuda")
