@@ -58,7 +58,7 @@ def _run(
     x = hidden_states.detach().to(_compute_dtype(module, hidden_states.dtype)).contiguous()
     factors = weights.detach() if weights.dtype == x.dtype else weights.detach().float()
     up, down = _weights(module)
-    options = _biases(module) | activation
+    options = {**_biases(module), **activation}
     out = ops.moe(x, up, down, factors.contiguous(), experts.contiguous(), **options)
     if torch.is_grad_enabled():
         out = without_backward(out, hidden_states, weights, *module.parameters())
