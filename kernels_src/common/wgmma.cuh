@@ -45,8 +45,8 @@ INLINE void wgmma_wait(Accumulators&... acc) {
 template <class Tile>
 class Descriptor {
  public:
-  INLINE explicit Descriptor(const Tile& tile, int first_row = 0)
-      : low(tile.box_address(first_row, 0) >> 4 | slab_stride >> 4 << 16) {}
+  INLINE explicit Descriptor(const Tile& tile, int first_row = 0, int first_slab = 0)
+      : low(in_block(tile.box_address(first_row, first_slab)) >> 4 | slab_stride >> 4 << 16) {}
 
   // One step along K: 32 bytes of each row.
   INLINE u64 columns(int step) const {
@@ -60,6 +60,9 @@ class Descriptor {
   static constexpr u32 slab_stride = Tile::rows * Tile::slab_bytes;
   static constexpr u32 swizzle = Tile::slab_bytes == 128 ? 1 : Tile::slab_bytes == 64 ? 2 : 3;
   static constexpr u64 high = swizzle << 30 | 8 * Tile::slab_bytes >> 4;
+
+  // In a cluster, an address's high bits have the block's rank, which would spill into the stride.
+  static INLINE u32 in_block(u32 address) { return address & 0x3ffff; }
 
   INLINE u64 at(u32 offset) const { return high << 32 | low + (offset >> 4); }
 

@@ -1,0 +1,33 @@
+// Latent attention (MLA), dense or sparse: all heads of a query attend to one cache of latents.
+//
+// A persistent, warp-specialised kernel. Each tile of keys passes through the score warpgroup to
+// the two value warpgroups. docs/latent-design.md derives the design.
+#include "merge.cuh"
+#include "scores.cuh"
+#include "values.cuh"
+
+namespace jc::latent {
+
+template <class C>
+__global__ void __launch_bounds__(threads, 1) attention(const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  const int group = warp_id() / 4;
+
+  if (threadIdx.x == 0) shared.ring.init(value_threads, 1);
+  if (threadIdx.x == warp_size && params.by_tma) params.cache_map.prefetch();
+  if constexpr (C::cluster > 1) sync_cluster(); else __syncthreads();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  if (group < value_groups) {
+    shrink_registers<160>();
+    const u32 segments = ValueGroup<C>(params, shared, group).run();
+    if (shared.shares.may_split()) finish_splits<C>(params, shared, segments);
+  } else {
+    grow_registers<184>();
+    ScoreGroup<C>(params, shared).run();
+  }
+}
+
+}  // namespace jc::latent
