@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+from ....errors import UsageError
 from ....runtime.layout import Layout
 from ...host import Build, Call, Operator, Problem, ShippedKernel
 from ...host.kinds import Pdl, Scale, Tensor, Tensors
@@ -44,6 +45,8 @@ def _plan(call: Call) -> None:
     slots.require_dense(slots.dtype, tokens)
     cache = cache_fields(call.kv_cache, call.kv_scale)
     call.kv_cache.require_no_overlap()
+    if call.kv_scale == 0:
+        raise UsageError("kv_scale must not be zero: the cache holds values divided by it")
     build = call.choose(dtype=latent.dtype, kv_dtype=call.kv_cache.dtype)
 
     params = call.fill(
