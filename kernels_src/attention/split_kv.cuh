@@ -14,6 +14,13 @@ struct alignas(16) Partial {
   OnlineSoftmax softmax;
 };
 
+// The same in half the bytes: normalised, so that it is in range, and rounded to a 16-bit T.
+template <class T, int Channels>
+struct alignas(128) NarrowPartial {
+  u16 values[Channels];
+  OnlineSoftmax softmax;
+};
+
 // One thread's channels of a Partial, as `Quads` float4s. With more of them, a block that merges
 // many rows waits for memory fewer times.
 template <int Channels, int Quads>
@@ -35,6 +42,24 @@ struct Slice {
 #pragma unroll
     for (int q = 0; q < quads; ++q)
       loaded.values[q] = *reinterpret_cast<const float4*>(&partial.values[channel(slice, q)]);
+    return loaded;
+  }
+
+  // It is widened only when it is added, so that no load waits for the one before.
+  template <class T>
+  struct Narrow {
+    uint2 values[quads];
+    OnlineSoftmax softmax;
+
+    static INLINE Narrow empty() { return {{}, OnlineSoftmax::empty()}; }
+  };
+
+  template <class T>
+  static INLINE Narrow<T> load(const NarrowPartial<T, Channels>& partial, int slice) {
+    Narrow<T> loaded{{}, partial.softmax};
+#pragma unroll
+    for (int q = 0; q < quads; ++q)
+      loaded.values[q] = *reinterpret_cast<const uint2*>(&partial.values[channel(slice, q)]);
     return loaded;
   }
 
@@ -67,22 +92,34 @@ struct Slice {
     }
   }
 
+  template <class T>
+  INLINE void add(const Narrow<T>& other) {
+    const float w = softmax.add(other.softmax) * other.softmax.sum;
+#pragma unroll
+    for (int q = 0; q < quads; ++q) {
+      const float4 a = values[q];
+      const float2 low = unpack<T>(other.values[q].x), high = unpack<T>(other.values[q].y);
+      values[q] = {a.x + w * low.x, a.y + w * low.y, a.z + w * high.x, a.w + w * high.y};
+    }
+  }
+
   // Merges `count` partial results, with `Batch` of them in flight.
   template <int Batch, class PartialAt>
   static INLINE Slice merge(int count, int slice, PartialAt partial_at) {
+    using Part = decltype(load(partial_at(0), slice));
     Slice total = empty();
 #pragma unroll 1
     for (int first = 0; first < count; first += Batch) {
-      Slice parts[Batch];
+      Part parts[Batch];
       float largest = lowest_float;
 #pragma unroll
       for (int i = 0; i < Batch; ++i)
-        parts[i] = first + i < count ? load(partial_at(first + i), slice) : empty();
+        parts[i] = first + i < count ? load(partial_at(first + i), slice) : Part::empty();
 #pragma unroll
-      for (const Slice& part : parts) largest = fmaxf(largest, part.softmax.max);
+      for (const Part& part : parts) largest = fmaxf(largest, part.softmax.max);
       total.multiply(total.softmax.raise(largest));
 #pragma unroll
-      for (const Slice& part : parts) total.add(part);
+      for (const Part& part : parts) total.add(part);
     }
     return total;
   }

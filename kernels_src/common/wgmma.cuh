@@ -41,8 +41,9 @@ INLINE void wgmma_wait(Accumulators&... acc) {
   (fence_registers(acc), ...);
 }
 
-// wgmma's shared-memory matrix descriptor, for a part of a SwizzledTile.
-template <class Tile>
+// wgmma's shared-memory matrix descriptor, for a part of a SwizzledTile. With a `GroupStride`, the
+// matrix is an array of tiles of 8 rows, that many bytes apart.
+template <class Tile, u32 GroupStride = 8 * Tile::slab_bytes>
 class Descriptor {
  public:
   INLINE explicit Descriptor(const Tile& tile, int first_row = 0, int first_slab = 0)
@@ -54,12 +55,12 @@ class Descriptor {
   }
 
   // 16 whole rows, for an operand that is transposed.
-  INLINE u64 rows(int step) const { return at(16 * step * Tile::slab_bytes); }
+  INLINE u64 rows(int step) const { return at(2 * step * GroupStride); }
 
  private:
   static constexpr u32 slab_stride = Tile::rows * Tile::slab_bytes;
   static constexpr u32 swizzle = Tile::slab_bytes == 128 ? 1 : Tile::slab_bytes == 64 ? 2 : 3;
-  static constexpr u64 high = swizzle << 30 | 8 * Tile::slab_bytes >> 4;
+  static constexpr u64 high = swizzle << 30 | GroupStride >> 4;
 
   // In a cluster, an address's high bits have the block's rank, which would spill into the stride.
   static INLINE u32 in_block(u32 address) { return address & 0x3ffff; }

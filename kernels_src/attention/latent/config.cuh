@@ -15,11 +15,29 @@ constexpr int warp_rows = 16;  // of a tile, that one warp of a warpgroup has
 constexpr int value_groups = 2, value_threads = value_groups * warpgroup_threads;
 constexpr int threads = value_threads + warpgroup_threads;
 
+// Eight rows of a tile. They are one piece of a page, which one warp copies with one instruction.
+constexpr int group_rows = 8;
+using RowGroup = SwizzledTile<u16, group_rows, key_channels>;
+constexpr int slab_stride = group_rows * RowGroup::slab_bytes, rotated_slab = RowGroup::slabs - 1;
+
 // Holds 64 rows of Q or 64 tokens. Once a tile's scores are known, its rotated channels are no
 // longer needed, and the weights take their place.
-using Tile = SwizzledTile<u16, tile_keys, key_channels>;
-constexpr int rotated_slab = Tile::slabs - 1;
-constexpr int slab_stride = Tile::rows * Tile::slab_bytes;
+struct Tile {
+  RowGroup groups[tile_keys / group_rows];
+
+  INLINE u32 address(u32 row, u32 byte) const {
+    return groups[row / group_rows].address(row % group_rows, byte);
+  }
+
+  template <class Piece = uint4>
+  INLINE Piece& at(u32 row, u32 byte) {
+    return groups[row / group_rows].at<Piece>(row % group_rows, byte);
+  }
+
+  INLINE auto descriptor(int first_slab = 0) const {
+    return Descriptor<RowGroup, sizeof(RowGroup)>(groups[0], 0, first_slab);
+  }
+};
 
 // `Cluster` is 1, or 2 for a pair of blocks that have different rows and share each tile's copies.
 template <class ActivationType, class CachedType, int Cluster>
@@ -41,23 +59,18 @@ struct Segment {
   u16 part, parts;  // its place among the segments of these rows
 };
 
-// Rows whose keys are split over `parts` consecutive clusters.
-struct alignas(16) Split {
-  int first_row, rows, parts;
-};
-
-// The padding starts each row at a whole sector.
-using PartialRow = Partial<latent_channels + 4>;
-
 // Only a block's first segment can continue a split, and only its last can open one.
-struct alignas(32) BlockScratch {
-  PartialRow opening[tile_rows], continuing[tile_rows];
-  Split opened;
+template <class T>
+struct BlockScratch {
+  using Row = NarrowPartial<T, latent_channels>;
+  Row opening[tile_rows], continuing[tile_rows];
+
+  INLINE Row* rows_of(int part) { return part == 0 ? opening : continuing; }
 };
 
-INLINE PartialRow* partial_rows(const Params& params, int block, int part) {
-  BlockScratch& scratch = static_cast<BlockScratch*>(params.scratch)[block];
-  return part == 0 ? scratch.opening : scratch.continuing;
+template <class T>
+INLINE BlockScratch<T>& scratch_of(const Params& params, int block) {
+  return static_cast<BlockScratch<T>*>(params.scratch)[block];
 }
 
 // How the batch's key tiles are divided. Costs are in the time of one.
@@ -84,19 +97,21 @@ constexpr int register_steps = latent_channels / 16 - 1;
 
 using Ring = Pipeline<stages>;
 
+INLINE u32 next_segment_index(u32 index) { return index == 4 ? 0 : index + 1; }
+
 struct Shared {
   // Each segment puts its Q in the ring, and then its tiles of keys.
   Tile tiles[stages];
   SwizzledTile<u16, tile_rows, rotated_channels> q_rotated;
   SwizzledTile<u16, tile_rows, latent_channels - 16 * register_steps> q_rest;
   float rescale[stages][tile_rows];                   // of the result so far
-  alignas(8) u16 present[stages][tile_keys / warp_rows];  // a bit for each key that exists
+  alignas(8) u8 present[stages][tile_keys / group_rows];  // a bit for each key that exists
   Ring ring;            // only a pair uses `empty`, where each block tells the other
   Segment segments[5];  // each takes two stages or more, so no more are ever in use
   Shares shares;
   Progress progress;
 
-  INLINE Segment& segment(u32 number) { return segments[number % 5]; }
+  INLINE Segment& segment(u32 number) { return segments[number]; }
 
   // Once Q has been taken from a stage, the epilogue of the segment before uses it. It finds each
   // row's softmax here.

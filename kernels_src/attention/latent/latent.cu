@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(threads, 1) attention(const __grid_constant__ 
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int group = warp_id() / 4;
 
-  if (threadIdx.x == 0) shared.ring.init(value_threads, 1);
+  if (threadIdx.x == 0) shared.ring.init(value_threads, C::widens ? value_threads : 1);
   if (threadIdx.x == warp_size && params.by_tma) params.cache_map.prefetch();
   if constexpr (C::cluster > 1) sync_cluster(); else __syncthreads();
   wait_for_previous_kernel();
@@ -22,8 +22,8 @@ __global__ void __launch_bounds__(threads, 1) attention(const __grid_constant__ 
 
   if (group < value_groups) {
     shrink_registers<160>();
-    const u32 segments = ValueGroup<C>(params, shared, group).run();
-    if (shared.shares.may_split()) finish_splits<C>(params, shared, segments);
+    const Segment& last = ValueGroup<C>(params, shared).run();
+    if (shared.shares.may_split()) finish_splits<C>(params, shared, last);
   } else {
     grow_registers<184>();
     ScoreGroup<C>(params, shared).run();

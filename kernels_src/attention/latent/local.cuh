@@ -3,7 +3,22 @@
 #define HANDOVER 35
 #endif
 #ifndef PREFETCH
-#define PREFETCH 1
+#define PREFETCH 0
+#endif
+#ifndef BULK
+#define BULK 1
+#endif
+#ifndef PACE
+#define PACE 0
+#endif
+#ifndef LEAD
+#define LEAD 1.0f
+#endif
+#ifndef FIRST
+#define FIRST 0
+#endif
+#ifndef SHALLOW
+#define SHALLOW 0
 #endif
 #ifndef EVICT
 #define EVICT 1
@@ -41,6 +56,14 @@ INLINE bool elect_one() {
 }
 INLINE void arrive_many(Barrier& b, int count) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(b.address()), "r"(count) : "memory");
+}
+INLINE void copy_bulk(u32 destination, const void* source, u32 bytes, Barrier& done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination), "l"(source), "r"(bytes), "r"(done.address()) : "memory");
+}
+INLINE u32 repeat_half(u32 pair, int which) {
+  u32 twice;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(twice) : "h"(u16(pair >> 16 * which)));
+  return twice;
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending>

@@ -24,7 +24,7 @@ struct Mergers {
 // One thread calls this, after the block's stores.
 INLINE Mergers wait_for_other_blocks(const Params& params, Split opened) {
   Counters& counters = *params.counters;
-  static_cast<BlockScratch*>(params.scratch)[blockIdx.x].opened = opened;
+  params.splits[blockIdx.x] = opened;
   const bool stays = load_acquire(counters.started) == gridDim.x;
   u32 now;
   asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
@@ -38,29 +38,36 @@ INLINE Mergers wait_for_other_blocks(const Params& params, Split opened) {
   return {rank, stays ? int(now >> 16) : 0};
 }
 
-// A warp merges a whole row of few parts, or a quarter of a row of many.
-constexpr int few_parts = 4;
+// A thread has 32 loads in flight: of more channels where there are fewer parts.
+constexpr int loads_in_flight = 32;
 
-INLINE int warps_for(Split split) { return split.rows * (split.parts <= few_parts ? 1 : 4); }
+INLINE int quads_for(int parts) { return parts <= 4 ? 8 : parts <= 16 ? 2 : 1; }
 
-template <class C, int Quads, int Batch>
+INLINE int warps_for(Split split) {
+  const int slices_per_row = latent_channels / 4 >> 31 - __clz(quads_for(split.parts));
+  return ceil_div(split.rows * slices_per_row, warp_size);
+}
+
+template <class C, int Quads>
 INLINE void merge_slice(const Params& params, int first_block, Split split, u32 warp) {
+  using T = typename C::Activation;
   using RowSlice = Slice<latent_channels, Quads>;
   const u32 index = warp * warp_size + lane_id();
   const u32 row = index / RowSlice::per_row, slice = index % RowSlice::per_row;
-  RowSlice total = RowSlice::template merge<Batch>(split.parts, slice, [&](int part) -> auto& {
-    return partial_rows(params, first_block + part * C::cluster, part)[row];
-  });
-  total.multiply(output_factor(params, total.softmax));
-  u8* out = params.row_of(params.out, split.first_row + row);
-  total.store_output(reinterpret_cast<typename C::Activation*>(out), slice);
+  if (row >= split.rows) return;
+  const auto partial = [&](int part) -> auto& {
+    return scratch_of<T>(params, first_block + part * C::cluster).rows_of(part)[row];
+  };
+  RowSlice total = RowSlice::template merge<loads_in_flight / Quads>(split.parts, slice, partial);
+  total.multiply(total.softmax.normaliser());
+  total.store_output(reinterpret_cast<T*>(params.row_of(params.out, split.first_row + row)), slice);
   if (slice == 0) store_statistics(params, split.first_row + row, total.softmax);
 }
 
 template <class C>
 INLINE void merge_splits(const Params& params, Mergers mergers, Split* splits) {
   for (int block = threadIdx.x; block < gridDim.x; block += value_threads)
-    splits[block] = static_cast<const BlockScratch*>(params.scratch)[block].opened;
+    splits[block] = params.splits[block];
   ValueBarrier::sync();
   MARK(8);
 
@@ -71,16 +78,16 @@ INLINE void merge_splits(const Params& params, Mergers mergers, Split* splits) {
     cursor.seek(warp, gridDim.x, [&](int block) { return warps_for(splits[block]); });
     if (cursor.index >= gridDim.x) return;
     const Split split = splits[cursor.index];
-    if (split.parts <= few_parts)
-      merge_slice<C, 4, few_parts>(params, cursor.index, split, warp - cursor.start);
-    else
-      merge_slice<C, 1, 16>(params, cursor.index, split, warp - cursor.start);
+    const int quads = quads_for(split.parts), own = warp - cursor.start;
+    if (quads == 8) merge_slice<C, 8>(params, cursor.index, split, own);
+    else if (quads == 2) merge_slice<C, 2>(params, cursor.index, split, own);
+    else merge_slice<C, 1>(params, cursor.index, split, own);
+    __syncwarp();
   }
 }
 
 template <class C>
-INLINE void finish_splits(const Params& params, Shared& shared, u32 segments) {
-  const Segment& last = shared.segment(max(segments, 1) - 1);
+INLINE void finish_splits(const Params& params, Shared& shared, const Segment& last) {
   const Split opened{last.first_row, last.part == 0 && last.parts > 1 ? last.rows : 0, last.parts};
   // The ring has no more use for its tiles.
   auto& mergers = reinterpret_cast<Mergers&>(shared.tiles[0]);

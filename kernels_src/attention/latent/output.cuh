@@ -14,9 +14,4 @@ INLINE void store_statistics(const Params& params, int row, OnlineSoftmax softma
 #endif
 }
 
-// What the row's weighted sum of stored values is multiplied by.
-INLINE float output_factor(const Params& params, OnlineSoftmax softmax) {
-  return softmax.normaliser() * params.cache.scale.get();
-}
-
 }  // namespace jc::latent

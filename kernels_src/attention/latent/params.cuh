@@ -12,11 +12,17 @@ struct Rows {
   i64 token_stride, head_stride;  // in bytes
 };
 
-// They are zero between launches, and count only in one that splits.
+// Rows whose keys are split over `parts` consecutive clusters.
+struct alignas(16) Split {
+  int first_row, rows, parts;
+};
+
+// They are zero between launches. The first three count only in one that splits.
 struct Counters {
   u32 started;
   u32 finished;  // in the low half; the high half has those of them that stay to merge
   u32 exited;
+  u32 pace[61];
 };
 
 // A row is one head of one query, and is numbered token * heads + head.
@@ -30,6 +36,7 @@ struct Params {
   i64 table_stride;
   float* stats;      // may be null
   void* scratch;
+  Split* splits;     // the one that each block opened
   Counters* counters;
   Scale scale;
   Divisor heads;

@@ -110,7 +110,7 @@ __device__ __noinline__ void schedule_segment(Batch batch, Shared& shared, u32 n
   __syncwarp();
   if (lane_id() == 0) {
     shared.progress = progress;
-    shared.segment(number) = segment;
+    shared.segment(number % 5) = segment;
   }
   __syncwarp();
 }
@@ -122,6 +122,7 @@ INLINE void start_schedule(const Params& params, Shared& shared) {
   if (lane_id() == 0) {
     const int position = blockIdx.x / C::cluster * shares.size;
     shared.shares = shares;
+    shared.segment(4) = {};
     shared.progress = {position, position + shares.size};
     if (shares.may_split()) atomicAdd(&params.counters->started, 1);
   }

@@ -31,7 +31,7 @@ class ScoreGroup {
       const u32 number = ahead - 2;
       scale = uniform(params.scale.get() * params.cache.scale.get() * log2_e);
       shared.ring.wait(cursor);
-      const Segment& segment = shared.segment(number);
+      const Segment& segment = shared.segment(number % 5);
       const int tiles = uniform(segment.tiles);
       if (tiles) take_queries();
       report_softmax();
@@ -102,7 +102,7 @@ class ScoreGroup {
   }
 
   INLINE void multiply(int held, bool hands_over) {
-    const Descriptor keys(shared.tiles[cursor.stage]);
+    const auto keys = shared.tiles[cursor.stage].descriptor();
     const Descriptor rest(shared.q_rest);
     const Descriptor rotated(shared.q_rotated);
 #pragma unroll

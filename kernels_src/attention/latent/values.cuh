@@ -5,6 +5,7 @@
 
 #include "load.cuh"
 #include "output.cuh"
+#include "pace.cuh"
 
 namespace jc::latent {
 
@@ -12,23 +13,28 @@ template <class C>
 class ValueGroup {
   using T = typename C::Activation;
   static constexpr int channels = latent_channels / value_groups, count = channels / 2;
-  static constexpr int slabs = channels / Tile::slab_columns;
+  static constexpr int slabs = channels / RowGroup::slab_columns;
+
+  static constexpr bool paced = PACE && C::cluster == 1 && !C::widens;
 
  public:
-  INLINE ValueGroup(const Params& params, Shared& shared, int group)
-      : params(params), shared(shared), group(group), loader(params, shared) {}
+  INLINE ValueGroup(const Params& params, Shared& shared)
+      : params(params), shared(shared), loader(params, shared) {}
 
-  // Returns the number of its segments.
-  INLINE u32 run() {
+  // Returns its last segment.
+  INLINE const Segment& run() {
 #pragma unroll 1
     for (int first = 0; first < stages; ++first) {
       named_sync(handover_barrier + first, threads);
       loader.fill(first);
     }
     wait_for_handover();
-    for (u32 number = 0;; ++number) {
+    for (u32 number = 0;; number = next_segment_index(number)) {
       int tiles = uniform(shared.segment(number).tiles);
-      if (!tiles) return number;
+      if (!tiles) {
+        if (paced && threadIdx.x == 0) pacer.leave(params.counters->pace + 29);
+        return shared.segment((number + 4) % 5);
+      }
 #pragma unroll
       for (float& sum : acc) sum = 0;
 #pragma unroll 1
@@ -39,12 +45,12 @@ class ValueGroup {
 #ifdef TRACE
         if (number == 0 && tiles == shared.segments[0].tiles) MARK(4);
 #endif
+        if (number == 0 && tiles == 14) MARK(15);
         rescale();
         multiply();
       }
       MARK(5);
-      const Segment& segment = shared.segment(number);
-      if (uniform(segment.parts) == 1) store_output(segment); else store_partial(segment);
+      store(shared.segment(opaque(number)));
       __syncwarp();
       MARK(6);
     }
@@ -54,6 +60,8 @@ class ValueGroup {
   INLINE void wait_for_handover() const { named_sync(handover_barrier + at.stage, threads); }
 
   INLINE void refill() {
+    if (paced && threadIdx.x == 0) pacer.step(params.counters->pace + 29);
+    __syncwarp();
     ValueBarrier::sync();
     if constexpr (C::cluster == 2) {
       if (threadIdx.x == 0) shared.ring.empty[at.stage].arrive_in(~blockIdx.x % 2);
@@ -73,8 +81,8 @@ class ValueGroup {
   }
 
   INLINE void multiply() {
-    const Descriptor weights(shared.tiles[at.stage], 0, rotated_slab);
-    const Descriptor values(shared.tiles[at.stage], 0, group * slabs);
+    const auto weights = shared.tiles[at.stage].descriptor(rotated_slab);
+    const auto values = shared.tiles[at.stage].descriptor(uniform(Thread().group) * slabs);
     fence_registers(acc);
     wgmma_fence();
 #pragma unroll
@@ -85,54 +93,52 @@ class ValueGroup {
   }
 
   // The result passes through the stage, so that it leaves in whole rows.
-  INLINE void store_output(const Segment& segment) {
-    Tile& tile = shared.tiles[at.stage];
+  INLINE void store(const Segment& segment) {
     const Thread thread;
-    const float factors[] = {output_factor(params, softmax_of(thread.row(0))),
-                             output_factor(params, softmax_of(thread.row(1)))};
+    const int first_row = segment.first_row, rows = segment.rows;
+    stage_result(thread, params.cache.scale.get());
+    if (uniform(segment.parts) == 1) {
+      store_rows(thread, rows, [&](int row) { return params.row_of(params.out, first_row + row); });
+      if (thread.index < rows)
+        store_statistics(params, first_row + thread.index, softmax_of(thread.index));
+    } else {
+      auto* partials = scratch_of<T>(params, blockIdx.x).rows_of(segment.part);
+      store_rows(thread, rows, [&](int row) { return reinterpret_cast<u8*>(partials[row].values); });
+      if (thread.index < rows) partials[thread.index].softmax = softmax_of(thread.index);
+    }
+  }
+
+  INLINE void stage_result(Thread thread, float scale) {
+    const float factors[] = {softmax_of(thread.row(0)).normaliser() * scale,
+                             softmax_of(thread.row(1)).normaliser() * scale};
 #pragma unroll
     for (int s = 0; s < channels / 16; ++s) {
       const auto two = [&](int i) {
         const float factor = factors[row_half_of(i)];
         return pack<T>(acc[8 * s + i] * factor, acc[8 * s + i + 1] * factor);
       };
-      store_fragment(thread.fragment_address(tile, s, thread.group * slabs),
+      store_fragment(thread.fragment_address(shared.tiles[at.stage], s, thread.group * slabs),
                      {two(0), two(2), two(4), two(6)});
     }
     __syncwarp();
+  }
 
+  template <class AddressOf>
+  INLINE void store_rows(Thread thread, int rows, AddressOf address_of) {
     const int byte = 2 * thread.group * channels + 16 * thread.lane;
-    const int first_row = segment.first_row, rows = segment.rows;
 #pragma unroll 4
     for (int i = 0; i < warp_rows; ++i)
       if (const int row = thread.first_row + i; row < rows)
-        *reinterpret_cast<uint4*>(params.row_of(params.out, first_row + row) + byte) =
-            tile.at(row, byte);
-    if (thread.index < rows)
-      store_statistics(params, first_row + thread.index, softmax_of(thread.index));
-  }
-
-  INLINE void store_partial(const Segment& segment) {
-    PartialRow* partials = partial_rows(params, blockIdx.x, segment.part);
-    const Thread thread;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      float* first = partials[thread.row(r)].values + thread.group * channels + thread.lane % 4 * 2;
-      if (thread.row(r) < segment.rows)
-#pragma unroll
-        for (int i = 2 * r; i < count; i += 4)
-          *reinterpret_cast<float2*>(first + column_of(i)) = {acc[i], acc[i + 1]};
-    }
-    if (thread.index < segment.rows) partials[thread.index].softmax = softmax_of(thread.index);
+        *reinterpret_cast<uint4*>(address_of(row) + byte) = shared.tiles[at.stage].at(row, byte);
   }
 
   INLINE OnlineSoftmax softmax_of(int row) const { return shared.finished(at.stage, row); }
 
   const Params& params;
   Shared& shared;
-  const int group;
   Loader<C> loader;
   Ring::Cursor at;
+  Pacer pacer;
   float acc[count];
 };
 

@@ -1,7 +1,8 @@
-// Brings a row of an 8-bit cache into a tile of 16 bits, with no buffer between.
+// Brings eight tokens of an 8-bit cache into a tile of 16 bits, with no buffer between.
 //
-// Four lanes have a row. Each copies its 16 bytes of every slab to where the first half of their
-// widened form will be, and later widens them in place. So no lane waits for another's copies.
+// One warp does this, with four lanes for each token. TMA copies each token in two pieces to the end
+// of the row group, all first pieces before all second ones. Widening then fills the group from its
+// start, and reaches a piece only once that has been read.
 #pragma once
 
 #include "config.cuh"
@@ -9,50 +10,71 @@
 namespace jc::latent {
 
 template <class C>
-class NarrowRow {
+class NarrowRows {
   static constexpr bool scaled = has_group_scales<typename C::Cached>;
-  static constexpr int narrow_slabs = scaled ? rotated_slab : Tile::slabs;
+  static constexpr int slabs = scaled ? rotated_slab : RowGroup::slabs;  // that are 8-bit
+  static constexpr int slab_columns = RowGroup::slab_columns;
+
+  static constexpr int first_slabs = 4, first_bytes = first_slabs * slab_columns;
+  static constexpr int token_bytes = scaled ? latent_channels + sizeof(float4) : key_channels;
+  // It has room for either piece, and puts neighbouring tokens in different banks.
+  static constexpr int pitch = 320;
+  static constexpr int pieces_start = slabs * slab_stride - 2 * group_rows * pitch;
+  static constexpr int read_ahead = 2;  // slabs
+
+  static_assert(pieces_start >= (first_slabs - 1 - read_ahead) * slab_stride);
+  static_assert(pieces_start + group_rows * pitch >= (slabs - 1 - read_ahead) * slab_stride);
 
  public:
-  INLINE NarrowRow(Tile& tile, int row)
-      : first_half(&tile.at(row, 32 * quarter())), second_half(&tile.at(row, 32 * quarter() + 16)) {}
+  INLINE NarrowRows(Tile& tile, Thread thread)
+      : group(tile.groups[thread.index / warp_size]), row(thread.lane / 4), quarter(thread.lane % 4) {}
 
-  // A null token gives zeros.
-  INLINE void start_copy(const u8* token) const {
-    const auto copy = [&](const uint4& piece, const void* source) {
-      copy_async(shared_address(&piece), source, token != nullptr);
-    };
-#pragma unroll
-    for (int slab = 0; slab < narrow_slabs; ++slab)
-      copy(in_slab(first_half, slab), token + slab * Tile::slab_columns + 16 * quarter());
+  // The copies complete on `landed`, and the lanes arrive there. A null token gives zeros.
+  INLINE void start_copies(const u8* token, Barrier& landed) const {
     if constexpr (scaled) {
-      const auto* parts = reinterpret_cast<const ScaledToken*>(token);
-      copy(*second_half, parts->scales);
-      copy(in_slab(first_half, rotated_slab), parts->rotated + 16 * quarter());
-      copy(in_slab(second_half, rotated_slab), parts->rotated + 16 * quarter() + 8);
+      const u8* rotated = token + token_bytes + 32 * quarter;
+#pragma unroll
+      for (int byte = 0; byte < 32; byte += 16)
+        copy_async(group.address(row, 2 * latent_channels + 32 * quarter + byte), rotated + byte,
+                   token != nullptr);
+      landed.expect_copies();
     }
+    const int bytes = !token || quarter > 1 ? 0 : quarter ? token_bytes - first_bytes : first_bytes;
+    landed.arrive_expecting(bytes);
+    if (bytes) copy_bulk(shared_address(piece(quarter)), token + quarter * first_bytes, bytes, landed);
+    __syncwarp();
   }
 
-  // Once the copies have landed.
-  INLINE void widen() const {
-    const uint4 scales = scaled ? *second_half : uint4{};
-    uint4 next = *first_half;
+  INLINE void widen(bool exists) const {
+    u32 scales[2] = {};  // in pairs
+    if (scaled && exists) {
+      const float4 all = *reinterpret_cast<const float4*>(piece(1) + first_bytes);
+      scales[0] = pack<bf16>(all.x, all.y);
+      scales[1] = pack<bf16>(all.z, all.w);
+    }
+    uint4 bytes[slabs];
 #pragma unroll
-    for (int slab = 0; slab < narrow_slabs; ++slab) {
-      const uint4 bytes = next;
-      if (slab + 1 < narrow_slabs) next = in_slab(first_half, slab + 1);
-      const u32 bits = slab < 2 ? scales.x : slab < 4 ? scales.y : slab < 6 ? scales.z : scales.w;
-      const u32 scale = pack<bf16>(__uint_as_float(bits), __uint_as_float(bits));
-      in_slab(first_half, slab) = widen_eight(bytes.x, bytes.y, scale);
-      in_slab(second_half, slab) = widen_eight(bytes.z, bytes.w, scale);
+    for (int slab = -read_ahead; slab < slabs; ++slab) {
+      if (const int next = slab + read_ahead; next < slabs) {
+        const u8* source = piece(next >= first_slabs) + 16 * quarter +
+                           (next < first_slabs ? next : next - first_slabs) * slab_columns;
+        bytes[next] = scaled || exists ? *reinterpret_cast<const uint4*>(source) : uint4{};
+        if (next == first_slabs - 1 || next == slabs - 1) __syncwarp();
+      }
+      if (slab < 0) continue;
+      const u32 scale = repeat_half(scales[slab / 4 % 2], slab / 2 % 2);
+      at(slab, 0) = widen_eight(bytes[slab].x, bytes[slab].y, scale);
+      at(slab, 16) = widen_eight(bytes[slab].z, bytes[slab].w, scale);
     }
   }
 
  private:
-  static INLINE int quarter() { return opaque(threadIdx.x) % 4; }
+  INLINE u8* piece(int which) const {
+    return reinterpret_cast<u8*>(&group) + pieces_start + (which * group_rows + row) * pitch;
+  }
 
-  static INLINE uint4& in_slab(uint4* piece, int slab) {
-    return piece[slab * slab_stride / sizeof(uint4)];
+  INLINE uint4& at(int slab, int byte) const {
+    return (&group.at(row, 32 * quarter + byte))[slab * slab_stride / sizeof(uint4)];
   }
 
   static INLINE uint4 widen_eight(u32 low, u32 high, u32 scale) {
@@ -76,7 +98,8 @@ class NarrowRow {
     return scaled ? multiply_pairs<bf16>(pair, scale) : pair;
   }
 
-  uint4 *const first_half, *const second_half;  // of this lane's 32 bytes of the first slab
+  RowGroup& group;
+  const int row, quarter;
 };
 
 }  // namespace jc::latent

@@ -14,7 +14,8 @@ ATTENTION = ShippedKernel(
     constants={
         "block": "jc::latent::threads",
         "smem": "sizeof(jc::latent::Shared)",
-        "block_scratch": "sizeof(jc::latent::BlockScratch)",
+        "block_scratch": "sizeof(jc::latent::BlockScratch<{dtype}>)",
+        "split_bytes": "sizeof(jc::latent::Split)",
     },
 )
 

@@ -15,8 +15,8 @@ from ..ragged import LENGTHS, length_fields
 from .cache import CACHE, CHANNELS, LATENT, ROTATED, cache_fields
 from .config import TILE_KEYS, TILE_ROWS
 
-_BOX_TOKENS = 16  # that a loader warp copies at once
-_COUNTERS = 3
+_BOX_TOKENS, _SLAB_CHANNELS = 8, 64  # a warp copies all slabs of so many tokens at once
+_COUNTERS = 64
 L2_PROMOTION = 128
 
 _ROWS = Layout(address="pointer", token_stride="int64", head_stride="int64")
@@ -29,7 +29,7 @@ PARAMS = Layout(
     kv=LENGTHS,
     table="pointer",
     table_stride="int64",
-    **dict.fromkeys(("stats", "scratch", "counters"), "pointer"),
+    **dict.fromkeys(("stats", "scratch", "splits", "counters"), "pointer"),
     scale=SCALE,
     heads=DIVISOR,
     **dict.fromkeys(("requests", "is_sparse", "by_tma", "stats_as_lse"), "int32"),
@@ -69,10 +69,11 @@ def plan(call: Call) -> None:
         spec.require_contiguous(alignment=4 if call.lse else 8)
 
     kernel, cluster = call.load(build), build.params["cluster"]
-    scratch, counters = call.scratch(call.sm_count * kernel.constants["block_scratch"], _COUNTERS)
+    partials, splits = (call.sm_count * kernel.constants[it] for it in ("block_scratch", "split_bytes"))
+    scratch, counters = call.scratch(partials + splits, _COUNTERS)
     params = call.fill(
         PARAMS,
-        cache_map=call.tensor_map(call.kv_cache, _BOX_TOKENS, None, L2_PROMOTION) if by_tma else None,
+        cache_map=_cache_map(call) if by_tma else None,
         cache=cache,
         q_latent=_row_fields(latent),
         q_rotated=_row_fields(rotated),
@@ -80,6 +81,7 @@ def plan(call: Call) -> None:
         **batch._asdict(),
         table_stride=batch.table.strides[0],
         scratch=scratch,
+        splits=scratch + partials,
         counters=counters,
         heads=heads,
         is_sparse=bool(call.indices),
@@ -149,6 +151,12 @@ def _require_countable(q: Spec, batch: _Batch) -> None:
         (rows // TILE_ROWS + batch.requests + 1024) * key_tiles <= MAX_TOKENS,
         f"have fewer tokens, for a {batch.table.name} so wide",
     )
+
+
+def _cache_map(call: Call) -> Any:
+    slabs = CHANNELS // _SLAB_CHANNELS
+    by_slab = call.kv_cache.split_last(slabs).select(0, 2, 1, 3)
+    return call.tensor_map(by_slab, (slabs, _BOX_TOKENS), None, L2_PROMOTION)
 
 
 def _row_fields(x: Spec) -> dict[str, Any]:
