@@ -1,11 +1,11 @@
 """`append_latent`: writes a step's new tokens into a latent cache."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from ....errors import UsageError
 from ....runtime.layout import Layout
 from ...host import Build, Call, Operator, Problem, ShippedKernel
-from ...host.kinds import Pdl, Scale, Tensor, Tensors
+from ...host.kinds import Pdl, Scale, Tensor, Tensors, require_tensor
 from ...host.shipped import AMPERE_OR_LATER
 from .cache import CACHE, LATENT, ROTATED, cache_fields, find_types, model_rows
 
@@ -27,6 +27,16 @@ PARAMS = Layout(
     slots="pointer",
     slots_are_64bit="int32",
 )
+
+
+class _Written(Tensors):
+    """One tensor, which the operator changes."""
+
+    def __init__(self) -> None:
+        super().__init__(written=True)
+
+    def check(self, name: str, value: Any) -> Any:
+        return require_tensor(name, value)
 
 
 def _candidates(problem: Problem, arch: str) -> list[Build]:
@@ -69,7 +79,7 @@ def _plan(call: Call) -> None:
 def append_latent(
     latent: Tensor,
     rotated: Tensor,
-    kv_cache: Annotated[Tensor, Tensors(written=True)],
+    kv_cache: Annotated[Tensor, _Written()],
     slots: Tensor,
     *,
     kv_scale: Scale = 1.0,
