@@ -10,8 +10,8 @@ from pathlib import Path
 from .measure import require_gpu
 
 NAMES = (
-    *("decode", "step", "drafts", "merge", "tree_mask", "prefill", "paged", "gemm", "model"),
-    *("engine", "launch", "host", "load", "build", "scale"),
+    *("decode", "step", "drafts", "merge", "tree_mask", "prefill", "paged", "latent", "gemm"),
+    *("model", "engine", "launch", "host", "load", "build", "scale"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

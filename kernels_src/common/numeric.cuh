@@ -73,6 +73,20 @@ INLINE u32 multiply_pairs(u32 a, u32 b) {
 }
 
 template <class T>
+INLINE u32 subtract_pairs(u32 a, u32 b) {
+  if constexpr (same_type<T, f16>) asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("sub.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// A pair's first or second value in both halves. It folds into the instruction that uses it.
+INLINE u32 repeat_half(u32 pair, int which) {
+  u32 twice;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(twice) : "h"(u16(pair >> 16 * which)));
+  return twice;
+}
+
+template <class T>
 INLINE float2 unpack(u32 pair) {
   float2 both{__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
   if constexpr (same_type<T, f16>)

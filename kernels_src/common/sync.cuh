@@ -46,6 +46,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Keeps the phase open for these bytes too, and is no arrival itself.
+  INLINE void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
   // Arrives once all that this thread began with `copy_async` has landed.
   INLINE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
@@ -58,13 +63,17 @@ class Barrier {
 
   // Returns once the phase of this parity is complete.
   INLINE void wait(u32 parity) {
-    spin_until([&] { return try_wait(parity); });
+    spin_until([&] { return poll<has_tma>(parity); });
   }
+
+  // Whether `wait` would return at once.
+  INLINE bool is_complete(u32 parity) { return poll<false>(parity); }
 
   INLINE u32 address() const { return shared_address(&state); }
 
  private:
-  INLINE bool try_wait(u32 parity) {
+  template <bool MaySuspend>
+  INLINE bool poll(u32 parity) {
     u32 done;
 #define POLL(how)                                                                \
   asm volatile("{ .reg .pred p; mbarrier." how ".parity.shared.b64 p, [%1], %2;" \
@@ -72,7 +81,7 @@ class Barrier {
                : "=r"(done)                                                      \
                : "r"(address()), "r"(parity)                                     \
                : "memory")
-    if constexpr (has_tma) POLL("try_wait"); else POLL("test_wait");
+    if constexpr (MaySuspend) POLL("try_wait"); else POLL("test_wait");
 #undef POLL
     return done;
   }
@@ -159,6 +168,21 @@ INLINE void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// With no branch, so that it can stand between wgmmas.
+INLINE void named_arrive_if(bool condition, int id, int threads) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p bar.arrive %0, %1; }" ::"r"(id),
+               "r"(threads), "r"(u32(condition))
+               : "memory");
+}
+
+// True in one lane of a whole warp. Unlike `lane_id() == 0`, it tells ptxas that there is only one.
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
 template <int Id, int Threads>
 struct WarpGroupBarrier {
   static INLINE void sync() { named_sync(Id, Threads); }
@@ -187,15 +211,22 @@ INLINE bool arrive_last(u32* counter, int expected) {
   return before == expected - 1;
 }
 
+// A thread that acquires the sum then sees all that this one wrote before.
+INLINE void add_and_release(u32* counter, u32 amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+INLINE u32 load_and_acquire(const u32* counter) {
+  u32 now;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+  return now;
+}
+
 // Adds to a counter, and waits until other blocks have brought it to `total`. The caller then sees
 // all that they wrote before. It must wait only for blocks that are running.
 INLINE void add_and_wait(u32* counter, u32 amount, u32 total) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
-  spin_until([&] {
-    u32 now;
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
-    return now == total;
-  });
+  add_and_release(counter, amount);
+  spin_until([&] { return load_and_acquire(counter) == total; });
 }
 
 // Programmatic dependent launch. Both do nothing in an ordinary launch.

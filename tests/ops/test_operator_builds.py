@@ -50,6 +50,12 @@ ROWS = {
         {"dtype": "bfloat16", "head_dim": 64, "sinks": True},
         {"dtype": "bfloat16", "kv_dtype": "e4m3", "head_dim": 512},
     ],
+    "latent_attention": [
+        {"dtype": "bfloat16"},
+        {"dtype": "bfloat16", "kv_dtype": "fp8_ds_mla"},
+        {"dtype": "float16", "kv_dtype": "e4m3"},
+    ],
+    "append_latent": [{"dtype": "bfloat16", "kv_dtype": "fp8_ds_mla"}],
     "quantize_blocks": [{"dtype": "float16", "out_dtype": "int8"}],
     "quantize_fp8": [{"dtype": "float16"}],
     "quantize_nvfp4": [{"dtype": "float16"}],
@@ -95,6 +101,7 @@ def test_every_kernel_builds_for_the_architectures_that_it_declares(arch):
     declared = {it.kernel.name: it for it in builds if it.kernel.archs.include(arch)}
     assert SHIPPED.keys() - declared.keys() == {
         "prefill_attention",
+        "latent_attention",
         "grouped_gemm",
         "arrange_tokens",
     }

@@ -39,7 +39,7 @@ def decode(stored, kv_scale=1.0):
 
 
 def attend(q, keys, scale, dtype=torch.float64):
-    """Return the result and the statistics of `[queries, heads, 576]`, which are the last tokens."""
+    """Return the result and the statistics of `[queries, heads, 576]`, the last tokens."""
     queries, length = len(q), len(keys)
     keys = torch.cat([keys, keys.new_zeros(1, 576)]).to(dtype)  # one that no query sees
     logits = (q.to(dtype) @ keys.T) * scale
@@ -121,7 +121,10 @@ def make_case(
     q = torch.randn(tokens, heads, 576, device=device).to(dtype)
     q[sum(q_lens) :] = math.nan
     if pair:  # as vLLM has them
-        q = (q[..., :512].transpose(0, 1).contiguous().transpose(0, 1), q[..., 384:].clone()[..., 128:])
+        q = (
+            q[..., :512].transpose(0, 1).contiguous().transpose(0, 1),
+            q[..., 384:].clone()[..., 128:],
+        )
     arguments = {"q": q, "kv_cache": cache, "scale": SCALE, "kv_scale": kv_scale}
     lists = {"indices": indices} if top_k else {"seq_lens": kv_lens, "page_table": table}
     if is_ragged:

@@ -96,6 +96,18 @@ def engine_step(q, k, v, pool, lens, table, sinks, **_):
     return ops.paged_attention(q[:, 0], cache, bounds, lens, table, layout="NHD", window=(30, 0))
 
 
+def latent_step(q, lens, table, scale, **_):
+    rows = q[:, 0].repeat(1, 1, 9)
+    cache, slots = rows.new_ones(table.numel(), 16, 576), 16 * table[:, 0]
+    ops.append_latent(rows[:, 0, :512], rows[:, 0, 512:], cache, slots)
+    return ops.latent_attention(rows, cache, lens, table, scale=scale, stats=True)
+
+
+def sparse_latent(q, table, **_):
+    parts, cache = q[:, 0].repeat(1, 1, 9).split([512, 64], 2), q[0, :, :1].repeat(1, 1, 9)
+    return ops.latent_attention(parts, cache.to(E4M3), indices=table, scale=0.1, kv_scale=0.5)
+
+
 def merge(q, stats, **_):
     return ops.helix_merge(q[:, :2].transpose(0, 1), stats, scale=0.5, out_stats=True)
 
@@ -126,4 +138,4 @@ FIRST_RELEASE_CALLS = [
     *(prefill, prefill_into_a_tail, prefill_packed, prefill_with_a_mask, prefill_quantised),
     *(merge, tree_mask, gemm, gemm_with_host_counts, gemm_in_fp8, gemm_in_nvfp4),
 ]
-CALLS = [*FIRST_RELEASE_CALLS, prefill_in_a_window, engine_step]
+CALLS = [*FIRST_RELEASE_CALLS, prefill_in_a_window, engine_step, latent_step, sparse_latent]

@@ -50,7 +50,8 @@ class CustomOp:
             types = kind.schema.split("|") if kind.schema else []
             for type_, own in zip(types, (name, name + _AS_TENSOR), strict=False):
                 self._types[own] = type_
-                spelt.append(f"{type_} {own}" if required else f"{type_}? {own}=None")
+                always = required and len(types) == 1  # of two, a call gives only one
+                spelt.append(f"{type_} {own}" if always else f"{type_}? {own}=None")
         for name, (kind, *_) in operator.table.items():
             if kind.pair_schema:
                 self._types[name + _AS_PAIR] = kind.pair_schema

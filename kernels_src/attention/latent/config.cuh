@@ -1,21 +1,38 @@
-// A variant's sizes, and a block's shared memory and scratch.
+// What is fixed at compile time: a variant, the warpgroups, and the layout of a tile.
 #pragma once
 
 #include "../../common/wgmma.cuh"
-#include "../split_kv.cuh"
 #include "params.cuh"
-#include "local.cuh"
 
 namespace jc::latent {
 
-constexpr int tile_rows = warpgroup_rows, tile_keys = 64, stages = 3;
-constexpr int warp_rows = 16;  // of a tile, that one warp of a warpgroup has
+// `Cluster` is 1, or 2 for a pair of blocks that have different rows and share each tile's copies.
+template <class ActivationType, class CachedType, int Cluster>
+struct Config {
+  using Activation = ActivationType;
+  using Cached = CachedType;
+  static constexpr int cluster = Cluster;
+  static constexpr bool widens = sizeof(Cached) == 1;
+  static_assert(cluster == 1 || (cluster == 2 && !widens), "only a 16-bit tile can be shared");
+};
 
-// A block's warpgroups, in order: two for the values, which also load the tiles, and one for scores.
+constexpr int tile_rows = warpgroup_rows, tile_keys = 64, stages = 3;
+constexpr int warp_rows = tile_rows / 4;
+
+// The warpgroups, in order: two for the values, which also load the tiles, and one for the scores.
 constexpr int value_groups = 2, value_threads = value_groups * warpgroup_threads;
 constexpr int threads = value_threads + warpgroup_threads;
+constexpr int value_registers = 160, score_registers = 184;
 
-// Eight rows of a tile. They are one piece of a page, which one warp copies with one instruction.
+// The steps of Q K' whose part of Q is in registers. No more fit: ptxas keeps 26 from any wgmma.
+constexpr int register_steps = latent_channels / 16 - 1;
+
+// The named barriers. At a stage's own, the score warpgroup hands its tile on to the value ones.
+constexpr int handover_barrier = 1;
+using ScoreBarrier = WarpGroupBarrier<handover_barrier + stages, warpgroup_threads>;
+using ValueBarrier = WarpGroupBarrier<handover_barrier + stages + 1, value_threads>;
+
+// Eight rows of a tile. They are contiguous in a page, and one TMA instruction copies them.
 constexpr int group_rows = 8;
 using RowGroup = SwizzledTile<u16, group_rows, key_channels>;
 constexpr int slab_stride = group_rows * RowGroup::slab_bytes, rotated_slab = RowGroup::slabs - 1;
@@ -39,104 +56,17 @@ struct Tile {
   }
 };
 
-// `Cluster` is 1, or 2 for a pair of blocks that have different rows and share each tile's copies.
-template <class ActivationType, class CachedType, int Cluster>
-struct Config {
-  using Activation = ActivationType;
-  using Cached = CachedType;
-  static constexpr int cluster = Cluster;
-  static constexpr bool widens = sizeof(Cached) == 1;
-  static_assert(cluster == 1 || (cluster == 2 && !widens), "only TMA's copies can be shared");
-};
-
-// The key tiles of one tile of rows that fall to this block.
-struct Segment {
-  int request;
-  int first_row, rows;
-  int first_key, stop_key;
-  int tiles;        // none: the block's work is done
-  int diagonal;     // the causal rule: token t sees the keys below t + diagonal
-  u16 part, parts;  // its place among the segments of these rows
-};
-
-// Only a block's first segment can continue a split, and only its last can open one.
-template <class T>
-struct BlockScratch {
-  using Row = NarrowPartial<T, latent_channels>;
-  Row opening[tile_rows], continuing[tile_rows];
-
-  INLINE Row* rows_of(int part) { return part == 0 ? opening : continuing; }
-};
-
-template <class T>
-INLINE BlockScratch<T>& scratch_of(const Params& params, int block) {
-  return static_cast<BlockScratch<T>*>(params.scratch)[block];
-}
-
-// How the batch's key tiles are divided. Costs are in the time of one.
-struct Shares {
-  static constexpr int segment_cost = 1;  // of loading Q and storing the result
-
-  int size;
-  // Where not 0, every work tile counts as this many key tiles. That is a multiple of `size`, so
-  // that no share holds parts of two.
-  int pitch;
-
-  INLINE int extent(int key_tiles) const { return pitch ? pitch : key_tiles + segment_cost; }
-  INLINE bool may_split() const { return size != pitch; }
-};
-
-// How far a block has come in its shares.
-struct Progress {
-  int position, stop;  // in key tiles of the whole batch
-  RaggedCursor request;
-};
-
-// The steps of Q K' whose part of Q is in the score warpgroup's registers. No more fit.
-constexpr int register_steps = latent_channels / 16 - 1;
-
-using Ring = Pipeline<stages>;
-
-INLINE u32 next_segment_index(u32 index) { return index == 4 ? 0 : index + 1; }
-
-struct Shared {
-  // Each segment puts its Q in the ring, and then its tiles of keys.
-  Tile tiles[stages];
-  SwizzledTile<u16, tile_rows, rotated_channels> q_rotated;
-  SwizzledTile<u16, tile_rows, latent_channels - 16 * register_steps> q_rest;
-  float rescale[stages][tile_rows];                   // of the result so far
-  alignas(8) u8 present[stages][tile_keys / group_rows];  // a bit for each key that exists
-  Ring ring;            // only a pair uses `empty`, where each block tells the other
-  Segment segments[5];  // each takes two stages or more, so no more are ever in use
-  Shares shares;
-  Progress progress;
-
-  INLINE Segment& segment(u32 number) { return segments[number]; }
-
-  // Once Q has been taken from a stage, the epilogue of the segment before uses it. It finds each
-  // row's softmax here.
-  INLINE OnlineSoftmax& finished(int stage, int row) {
-    return tiles[stage].at<OnlineSoftmax>(row, 2 * latent_channels);
-  }
-};
-static_assert(sizeof(Shared) <= block_shared_bytes, "the tiles do not fit in shared memory");
-
-// The named barriers. At a stage's own, the score warpgroup hands the tile on to the value ones.
-constexpr int handover_barrier = 1;
-using ScoreBarrier = WarpGroupBarrier<handover_barrier + stages, warpgroup_threads>;
-using ValueBarrier = WarpGroupBarrier<handover_barrier + stages + 1, value_threads>;
-
-// A thread's place in its warpgroup's tile. What follows from it is worked out where this is made,
-// and takes no registers through the loops around that.
+// A thread's place in the block. What follows from it is worked out where this is made, and takes
+// no registers through the loops around that.
 struct Thread {
-  const u32 index = opaque(threadIdx.x), lane = index % warp_size;
-  const int group = index / warpgroup_threads;
-  const int first_row = index % warpgroup_threads / warp_size * warp_rows;  // of its warp
+  const u32 index = opaque(threadIdx.x), warp = index / warp_size, lane = index % warp_size;
+  const int warpgroup = index / warpgroup_threads;
+  const int first_row = warp % 4 * warp_rows;  // of its warp's accumulators
 
-  // Of its accumulators.
   INLINE int row(int half) const { return first_row + lane / 4 + 8 * half; }
 
-  // Where its part of the fragment is that has the 16 columns from 16 * step.
+  // Where its part is of the fragment that has its warp's rows, and 16 columns from 16 * step.
+  // Past the first slab, this holds only for a Tile.
   template <class AnyTile>
   INLINE u32 fragment_address(const AnyTile& tile, int step, int first_slab = 0) const {
     const u32 first = tile.address(first_row + lane % 16, lane / 16 * 16);

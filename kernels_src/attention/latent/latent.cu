@@ -2,7 +2,6 @@
 //
 // A persistent, warp-specialised kernel. Each tile of keys passes through the score warpgroup to
 // the two value warpgroups. docs/latent-design.md derives the design.
-#include "merge.cuh"
 #include "scores.cuh"
 #include "values.cuh"
 
@@ -12,20 +11,20 @@ template <class C>
 __global__ void __launch_bounds__(threads, 1) attention(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  const int group = warp_id() / 4;
+  const int warpgroup = warp_id() / 4;
 
-  if (threadIdx.x == 0) shared.ring.init(value_threads, C::widens ? value_threads : 1);
+  if (threadIdx.x == 0) shared.init<C>();
   if (threadIdx.x == warp_size && params.by_tma) params.cache_map.prefetch();
   if constexpr (C::cluster > 1) sync_cluster(); else __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  if (group < value_groups) {
-    shrink_registers<160>();
+  if (warpgroup < value_groups) {
+    shrink_registers<value_registers>();
     const Segment& last = ValueGroup<C>(params, shared).run();
-    if (shared.shares.may_split()) finish_splits<C>(params, shared, last);
+    if (shared.shares.may_split()) Merger<C>(params, shared).run(last);
   } else {
-    grow_registers<184>();
+    grow_registers<score_registers>();
     ScoreGroup<C>(params, shared).run();
   }
 }

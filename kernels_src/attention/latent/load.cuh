@@ -1,98 +1,88 @@
 // Fills the ring. The value warps do this, each time that they have finished with a stage.
 //
 // Each warp has one group of eight rows of every tile, and four of its lanes look up each row. Rows
-// that do not exist become zeros: their memory may hold NaN, which a weight of zero would not remove.
+// that do not exist become zeros: their memory may hold NaN, which a zero weight would not remove.
 #pragma once
 
+#include "shared.cuh"
 #include "widen.cuh"
-#include "widen_old.cuh"
 
 namespace jc::latent {
 
 template <class C>
 class Loader {
  public:
-  INLINE Loader(const Params& params, Shared& shared) : params(params), shared(shared) {}
+  INLINE Loader(const Params& params, Shared& shared)
+      : params(params), shared(shared), segment_index(0), has_narrow_tile(false), landed_phase(0),
+        tiles_left(0) {}
 
+  // An 8-bit tile is only copied here, and is widened in the next call.
   INLINE void fill(int stage) {
-    const bool loads_keys = tiles_left > 0;
-    const bool tr = number == 0 && tiles_left == 12;
-    const int before = stage == 0 ? stages - 1 : stage - 1;
-    if (tr) MARK(10);
-    if (number == 0 && tiles_left == 11) MARK(14);
-    if constexpr (C::widens && FIRST) if (has_narrow_tile) widen(before, tr);
-    if (loads_keys) load_keys(stage); else if (tiles_left == 0) start_segment(stage);
-    if (tr) MARK(11);
-
-    // One tile's copies are under way while the one before is widened.
     if constexpr (C::widens) {
-      if (!BULK) commit_copies();
-      if (!FIRST && has_narrow_tile) widen(before, tr);
-      has_narrow_tile = loads_keys;
+      if (has_narrow_tile) widen(stage == 0 ? stages - 1 : stage - 1);
+      has_narrow_tile = tiles_left > 0;
     }
-    if (tr) MARK(13);
-    if (loads_keys && --tiles_left == 0) number = next_segment_index(number);
+    if (tiles_left > 0) {
+      load_keys(stage);
+      if (--tiles_left == 0) segment_index = SegmentRing::after(segment_index);
+    } else if (tiles_left == 0) {
+      start_segment(stage);
+    }
     __syncwarp();
   }
 
  private:
-  struct Place {
-    int page, token;
-  };
-
   struct RowSource {
     bool exists;
     const u8 *latent, *rotated;
   };
 
   INLINE void start_segment(int stage) {
-    const Segment& segment = shared.segment(number);
+    const Segment& segment = shared.segments.at[segment_index];
     tiles_left = uniform(segment.tiles);
     if (tiles_left == 0) {
       tiles_left = -1;
-      return shared.ring.full[stage].arrive();
+      return shared.full[stage].arrive();
     }
-    key = segment.first_key + Thread().index / 4;
-    entry = look_up();
+    entry = look_up(next_key());
     gather(stage, [&](int row) {
       return RowSource{row < segment.rows, params.row_of(params.q_latent, segment.first_row + row),
                        params.row_of(params.q_rotated, segment.first_row + row)};
     });
   }
 
-  INLINE int look_up() const {
-    const Segment& segment = shared.segment(number);
+  INLINE int next_key() const {
+    const Segment& segment = shared.segments.at[segment_index];
+    return segment.first_key + (segment.tiles - tiles_left) * tile_keys + Thread().index / 4;
+  }
+
+  INLINE int look_up(int key) const {
+    const Segment& segment = shared.segments.at[segment_index];
     const int column = params.is_sparse ? key : key >> params.cache.page_shift;
     if (key >= segment.stop_key) return -1;
     return params.table[segment.request * params.table_stride + column];
   }
 
-  INLINE Place place() const {
-    const Cache& cache = params.cache;
-    return {params.is_sparse ? entry >> cache.page_shift : entry,
-            cache.place_in_page(params.is_sparse ? entry : key)};
-  }
-
   INLINE void load_keys(int stage) {
-    const Place own = place();
-    key += tile_keys;
-    entry = look_up();  // a tile ahead, so that no copy waits for the table
+    const Cache& cache = params.cache;
+    const int key = next_key();
+    const int page = params.is_sparse ? entry >> cache.page_shift : entry;
+    const int place = cache.place_in_page(params.is_sparse ? entry : key);
+    entry = look_up(key + tile_keys);  // a tile ahead, so that no copy waits for the table
 
     const Thread thread;
-    const bool exists = u32(own.page) < params.cache.pages.pages;
+    const bool exists = u32(page) < cache.pages.pages;
     const u8 present = __reduce_or_sync(whole_warp, exists << thread.lane / 4);
-    if (thread.lane == 0) shared.present[stage][thread.index / warp_size] = present;
+    if (thread.lane == 0) shared.present[stage][thread.warp] = present;
 
     if constexpr (C::widens) {
-      const u8* token = params.cache.token(own.page, own.token);
-      if (BULK) NarrowRows<C>(shared.tiles[stage], thread).start_copies(token, shared.ring.empty[stage]);
-      else NarrowRow<C>(shared.tiles[stage], thread.index / 4).start_copy(token);
+      NarrowRows<C>(shared.tiles[stage], thread).copy(cache.token(page, place), shared.landed);
     } else if (params.by_tma && present == 0xff) {
-      copy_by_tma(stage, {uniform(own.page), uniform(own.token)});
+      copy_by_tma(stage, uniform(page), uniform(place));
     } else {
       gather(stage, [&](int row) {
-        const u8* token = params.cache.token(__shfl_sync(whole_warp, own.page, 4 * row),
-                                             __shfl_sync(whole_warp, own.token, 4 * row));
+        const u8* token = cache.token(__shfl_sync(whole_warp, page, 4 * row),
+                                      __shfl_sync(whole_warp, place, 4 * row));
         return RowSource{token != nullptr, token, token + 2 * latent_channels};
       });
     }
@@ -104,7 +94,7 @@ class Loader {
 #pragma unroll 1
     for (int first = 0; first < group_rows; first += 4) {
       const Thread thread;
-      const int row = thread.index / warp_size * group_rows + first + thread.lane / 8;
+      const int row = thread.warp * group_rows + first + thread.lane / 8;
       const int byte = thread.lane % 8 * 16;
       const RowSource from = source_of(row);
       const u32 to = shared.tiles[stage].address(row, byte);
@@ -114,56 +104,36 @@ class Loader {
         copy_async(to + slab * slab_stride, latent + slab * RowGroup::slab_bytes, from.exists);
       copy_async(to + rotated_slab * slab_stride, from.rotated + byte, from.exists);
     }
-    shared.ring.full[stage].expect_copies();
-    shared.ring.full[stage].arrive();
+    shared.full[stage].expect_copies();
+    shared.full[stage].arrive();
   }
 
   // The blocks of a pair take alternate groups, and each copy lands in both.
-  INLINE void copy_by_tma(int stage, Place first) {
-    const u64 policy = EVICT ? evict_first() : evict_normal();
+  INLINE void copy_by_tma(int stage, int page, int place) {
     const u32 warp = warp_id(), to = shared_address(&shared.tiles[stage].groups[warp]);
-    Barrier& full = shared.ring.full[stage];
+    Barrier& full = shared.full[stage];
+    full.arrive_expecting(sizeof(RowGroup) / warp_size);
     if (elect_one()) {
-      arrive_many(full, warp_size - 1);
-      full.arrive_expecting(sizeof(RowGroup));
       if constexpr (C::cluster == 1)
-        params.cache_map.load(to, full, policy, 0, first.token, 0, first.page);
+        params.cache_map.load(to, full, evict_first(), 0, place, 0, page);
       else if (warp % 2 == blockIdx.x % 2)
-        load_to_pair(params.cache_map, to, full, policy, 0, first.token, 0, first.page);
+        params.cache_map.load_to_pair(to, full, evict_first(), 0, place, 0, page);
     }
-    __syncwarp();
   }
 
-  INLINE void widen(int stage, bool tr) {
-    const Thread thread;
-    if (BULK) {
-      shared.ring.empty[stage].wait(landed_phases >> stage & 1);
-      landed_phases ^= 1 << stage;
-      if (tr) MARK(12);
-      const u8 present = shared.present[stage][thread.index / warp_size];
-      NarrowRows<C>(shared.tiles[stage], thread).widen(present >> thread.lane / 4 & 1);
-    } else {
-      wait_for_copy_groups<!FIRST>();
-      if (tr) MARK(12);
-      NarrowRow<C>(shared.tiles[stage], thread.index / 4).widen();
-    }
-    shared.ring.full[stage].arrive();
-    if (PREFETCH && tiles_left > 1) {
-      const Place next = place();
-      if (const u8* token = params.cache.token(next.page, next.token)) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(token + thread.lane % 4 * 128));
-        if (thread.lane % 4 < 2) asm volatile("prefetch.global.L2 [%0];" ::"l"(token + 512 + thread.lane % 4 * 128));
-      }
-    }
+  INLINE void widen(int stage) {
+    shared.landed.wait(landed_phase);
+    landed_phase ^= 1;
+    NarrowRows<C>(shared.tiles[stage], Thread()).widen();
+    shared.full[stage].arrive();
   }
 
   const Params& params;
   Shared& shared;
-  u32 number = 0;      // of the segment
-  int tiles_left = 0;  // -1 once the end has been announced
-  int key, entry;      // this lane's next key, and the table's entry for it
-  bool has_narrow_tile = false;
-  u32 landed_phases = 0;  // a bit for each stage
+  int entry;  // of the table, for this lane's next key
+  // These share a register, as the accumulators leave few.
+  u32 segment_index : 3, has_narrow_tile : 1, landed_phase : 1;
+  int tiles_left : 27;  // -1 once the end has been announced
 };
 
 }  // namespace jc::latent

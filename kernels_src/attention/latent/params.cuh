@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../../common/ragged.cuh"
+#include "../online_softmax.cuh"
 #include "cache.cuh"
 
 namespace jc::latent {
@@ -17,12 +18,11 @@ struct alignas(16) Split {
   int first_row, rows, parts;
 };
 
-// They are zero between launches. The first three count only in one that splits.
+// Of blocks. They are zero between launches, and count only in one that may split.
 struct Counters {
   u32 started;
   u32 finished;  // in the low half; the high half has those of them that stay to merge
   u32 exited;
-  u32 pace[61];
 };
 
 // A row is one head of one query, and is numbered token * heads + head.
@@ -34,9 +34,9 @@ struct Params {
   Lengths q, kv;
   const int* table;  // each request's pages; or, where sparse, its slots
   i64 table_stride;
-  float* stats;      // may be null
-  void* scratch;
-  Split* splits;     // the one that each block opened
+  float* stats;    // may be null
+  void* partials;  // split-KV's scratch
+  Split* splits;   // scratch too: the one that each block opened
   Counters* counters;
   Scale scale;
   Divisor heads;
@@ -48,6 +48,13 @@ struct Params {
   INLINE u8* row_of(const Rows& rows, u32 row) const {
     const u32 token = heads.quotient(row), head = row - token * heads.value;
     return rows.address + token * rows.token_stride + head * rows.head_stride;
+  }
+
+  INLINE void store_statistics(int row, OnlineSoftmax softmax) const {
+    if (!stats) return;
+    const float2 both = softmax.statistics();
+    if (stats_as_lse) stats[row] = both.x + __logf(both.y);
+    else reinterpret_cast<float2*>(stats)[row] = both;
   }
 };
 

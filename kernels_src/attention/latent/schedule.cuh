@@ -9,6 +9,35 @@
 
 namespace jc::latent {
 
+// The key tiles of a work tile that fall to this cluster, and this block's rows of it.
+struct Segment {
+  int request;
+  int first_row, rows;
+  int first_key, stop_key;
+  int tiles;        // none: the block's work is done
+  int diagonal;     // the causal rule: token t sees the keys below t + diagonal
+  u16 part, parts;  // its place among the work tile's segments
+};
+
+// How the batch's key tiles are divided. Costs are in the time of one.
+struct Shares {
+  static constexpr int segment_cost = 1;  // of loading Q and storing the result
+
+  int size;
+  // Where not 0, every work tile counts as this many key tiles. That is a multiple of `size`, so
+  // that no share holds parts of two.
+  int pitch;
+
+  INLINE int extent(int key_tiles) const { return pitch ? pitch : key_tiles + segment_cost; }
+  INLINE bool may_split() const { return size != pitch; }
+};
+
+// How far a block has come in its shares.
+struct Progress {
+  int position, stop;  // in key tiles of the whole batch
+  RaggedCursor request;
+};
+
 // What the schedule follows from.
 struct Batch {
   Lengths q, kv;
@@ -39,7 +68,7 @@ struct Request {
 // Returns the best of three: whole work tiles, the same number of parts of each, or even shares.
 template <class C>
 INLINE Shares choose_shares(Batch batch) {
-  constexpr int merge_cost = SPLIT_COST, min_share = 2;
+  constexpr int merge_cost = 3, min_share = 2;
   int count = 0, total = 0, longest = 1;
 #pragma unroll 4
   for (int index = lane_id(); index < batch.requests; index += warp_size) {
@@ -101,30 +130,29 @@ INLINE Segment next_segment(Batch batch, Shares shares, Progress& progress) {
   }
 }
 
-// One warp calls this. Registers are scarce: its state is in shared memory between calls, and where
-// its loops are inlined, ptxas no longer uses uniform registers in the loop around them.
+// One warp calls these two, with their state in shared memory.
 template <class C>
-__device__ __noinline__ void schedule_segment(Batch batch, Shared& shared, u32 number) {
-  Progress progress = shared.progress;
-  const Segment segment = next_segment<C>(batch, shared.shares, progress);
-  __syncwarp();
+INLINE void start_schedule(const Params& params, Shares& shares, Progress& progress) {
+  const Shares chosen = choose_shares<C>(batch_of(params));
   if (lane_id() == 0) {
-    shared.progress = progress;
-    shared.segment(number % 5) = segment;
+    const int position = blockIdx.x / C::cluster * chosen.size;
+    shares = chosen;
+    progress = {position, position + chosen.size};
+    if (chosen.may_split()) atomicAdd(&params.counters->started, 1);
   }
   __syncwarp();
 }
 
+// If its loops are inlined, ptxas uses no uniform registers in the loop around them, and spills.
 template <class C>
-INLINE void start_schedule(const Params& params, Shared& shared) {
-  const Shares shares = choose_shares<C>(batch_of(params));
-  MARK(1);
+__device__ __noinline__ void schedule_next(Batch batch, const Shares& shares, Progress& progress,
+                                           Segment& segment) {
+  Progress advanced = progress;
+  const Segment next = next_segment<C>(batch, shares, advanced);
+  __syncwarp();
   if (lane_id() == 0) {
-    const int position = blockIdx.x / C::cluster * shares.size;
-    shared.shares = shares;
-    shared.segment(4) = {};
-    shared.progress = {position, position + shares.size};
-    if (shares.may_split()) atomicAdd(&params.counters->started, 1);
+    progress = advanced;
+    segment = next;
   }
   __syncwarp();
 }

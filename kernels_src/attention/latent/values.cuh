@@ -4,8 +4,7 @@
 #pragma once
 
 #include "load.cuh"
-#include "output.cuh"
-#include "pace.cuh"
+#include "merge.cuh"
 
 namespace jc::latent {
 
@@ -15,65 +14,53 @@ class ValueGroup {
   static constexpr int channels = latent_channels / value_groups, count = channels / 2;
   static constexpr int slabs = channels / RowGroup::slab_columns;
 
-  static constexpr bool paced = PACE && C::cluster == 1 && !C::widens;
-
  public:
   INLINE ValueGroup(const Params& params, Shared& shared)
       : params(params), shared(shared), loader(params, shared) {}
 
-  // Returns its last segment.
+  // Returns the block's last segment.
   INLINE const Segment& run() {
 #pragma unroll 1
-    for (int first = 0; first < stages; ++first) {
-      named_sync(handover_barrier + first, threads);
-      loader.fill(first);
+    for (int stage = 0; stage < stages; ++stage) {
+      wait_for_handover(stage);
+      loader.fill(stage);
     }
-    wait_for_handover();
-    for (u32 number = 0;; number = next_segment_index(number)) {
-      int tiles = uniform(shared.segment(number).tiles);
-      if (!tiles) {
-        if (paced && threadIdx.x == 0) pacer.leave(params.counters->pace + 29);
-        return shared.segment((number + 4) % 5);
-      }
+    wait_for_handover(cursor.stage);
+    for (u32 index = 0;; index = SegmentRing::after(index)) {
+      int tiles = uniform(shared.segments.at[index].tiles);
+      if (!tiles) return shared.segments.at[SegmentRing::before(index)];
 #pragma unroll
       for (float& sum : acc) sum = 0;
 #pragma unroll 1
       for (;; --tiles) {
         refill();
-        wait_for_handover();
-        if (!tiles) break;
-#ifdef TRACE
-        if (number == 0 && tiles == shared.segments[0].tiles) MARK(4);
-#endif
-        if (number == 0 && tiles == 14) MARK(15);
+        wait_for_handover(cursor.stage);
+        if (!tiles) break;  // this is the stage of the next segment's Q
         rescale();
         multiply();
       }
-      MARK(5);
-      store(shared.segment(opaque(number)));
+      store(shared.segments.at[opaque(index)]);
       __syncwarp();
-      MARK(6);
     }
   }
 
  private:
-  INLINE void wait_for_handover() const { named_sync(handover_barrier + at.stage, threads); }
+  static INLINE void wait_for_handover(int stage) { named_sync(handover_barrier + stage, threads); }
 
   INLINE void refill() {
-    if (paced && threadIdx.x == 0) pacer.step(params.counters->pace + 29);
-    __syncwarp();
     ValueBarrier::sync();
     if constexpr (C::cluster == 2) {
-      if (threadIdx.x == 0) shared.ring.empty[at.stage].arrive_in(~blockIdx.x % 2);
+      Barrier& free_in_twin = shared.free_in_twin[cursor.stage];
+      if (threadIdx.x == 0) free_in_twin.arrive_in(~blockIdx.x % 2);
       __syncwarp();
-      shared.ring.empty[at.stage].wait(at.phase);
+      free_in_twin.wait(cursor.phase);
     }
-    loader.fill(at.next().stage);
+    loader.fill(cursor.next().stage);
   }
 
   INLINE void rescale() {
-    const float* of_rows = shared.rescale[at.stage];
     const Thread thread;
+    const float* of_rows = shared.rescale[cursor.stage];
     const float factors[] = {of_rows[thread.row(0)], of_rows[thread.row(1)]};
     if (__any_sync(whole_warp, factors[0] != 1 | factors[1] != 1))
 #pragma unroll
@@ -81,8 +68,9 @@ class ValueGroup {
   }
 
   INLINE void multiply() {
-    const auto weights = shared.tiles[at.stage].descriptor(rotated_slab);
-    const auto values = shared.tiles[at.stage].descriptor(uniform(Thread().group) * slabs);
+    const Tile& tile = shared.tiles[cursor.stage];
+    const auto weights = tile.descriptor(rotated_slab);
+    const auto values = tile.descriptor(uniform(Thread().warpgroup) * slabs);
     fence_registers(acc);
     wgmma_fence();
 #pragma unroll
@@ -96,19 +84,21 @@ class ValueGroup {
   INLINE void store(const Segment& segment) {
     const Thread thread;
     const int first_row = segment.first_row, rows = segment.rows;
-    stage_result(thread, params.cache.scale.get());
+    normalise_into_stage(thread);
     if (uniform(segment.parts) == 1) {
       store_rows(thread, rows, [&](int row) { return params.row_of(params.out, first_row + row); });
       if (thread.index < rows)
-        store_statistics(params, first_row + thread.index, softmax_of(thread.index));
+        params.store_statistics(first_row + thread.index, softmax_of(thread.index));
     } else {
-      auto* partials = scratch_of<T>(params, blockIdx.x).rows_of(segment.part);
-      store_rows(thread, rows, [&](int row) { return reinterpret_cast<u8*>(partials[row].values); });
+      auto* partials = partial_rows<T>(params, blockIdx.x, segment.part);
+      store_rows(thread, rows, [&](int row) { return partials[row].values; });
       if (thread.index < rows) partials[thread.index].softmax = softmax_of(thread.index);
     }
   }
 
-  INLINE void stage_result(Thread thread, float scale) {
+  INLINE void normalise_into_stage(Thread thread) {
+    const Tile& tile = shared.tiles[cursor.stage];
+    const float scale = params.cache.scale.get();
     const float factors[] = {softmax_of(thread.row(0)).normaliser() * scale,
                              softmax_of(thread.row(1)).normaliser() * scale};
 #pragma unroll
@@ -117,7 +107,7 @@ class ValueGroup {
         const float factor = factors[row_half_of(i)];
         return pack<T>(acc[8 * s + i] * factor, acc[8 * s + i + 1] * factor);
       };
-      store_fragment(thread.fragment_address(shared.tiles[at.stage], s, thread.group * slabs),
+      store_fragment(thread.fragment_address(tile, s, thread.warpgroup * slabs),
                      {two(0), two(2), two(4), two(6)});
     }
     __syncwarp();
@@ -125,20 +115,20 @@ class ValueGroup {
 
   template <class AddressOf>
   INLINE void store_rows(Thread thread, int rows, AddressOf address_of) {
-    const int byte = 2 * thread.group * channels + 16 * thread.lane;
+    const int piece = thread.warpgroup * warp_size + thread.lane;
 #pragma unroll 4
     for (int i = 0; i < warp_rows; ++i)
       if (const int row = thread.first_row + i; row < rows)
-        *reinterpret_cast<uint4*>(address_of(row) + byte) = shared.tiles[at.stage].at(row, byte);
+        reinterpret_cast<uint4*>(address_of(row))[piece] =
+            shared.tiles[cursor.stage].at(row, piece * sizeof(uint4));
   }
 
-  INLINE OnlineSoftmax softmax_of(int row) const { return shared.finished(at.stage, row); }
+  INLINE OnlineSoftmax softmax_of(int row) const { return shared.finished(cursor.stage, row); }
 
   const Params& params;
   Shared& shared;
   Loader<C> loader;
-  Ring::Cursor at;
-  Pacer pacer;
+  Cursor cursor;
   float acc[count];
 };
 

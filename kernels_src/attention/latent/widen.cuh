@@ -1,8 +1,8 @@
 // Brings eight tokens of an 8-bit cache into a tile of 16 bits, with no buffer between.
 //
-// One warp does this, with four lanes for each token. TMA copies each token in two pieces to the end
-// of the row group, all first pieces before all second ones. Widening then fills the group from its
-// start, and reaches a piece only once that has been read.
+// One warp does this, with four lanes for each token. TMA copies each token in two pieces to the
+// end of the row group, all first pieces before all second ones. Widening then fills the group from
+// its start, and reaches a piece only once that has been read.
 #pragma once
 
 #include "config.cuh"
@@ -15,6 +15,7 @@ class NarrowRows {
   static constexpr int slabs = scaled ? rotated_slab : RowGroup::slabs;  // that are 8-bit
   static constexpr int slab_columns = RowGroup::slab_columns;
 
+  // A token's first piece has its first four slabs, and the second has the rest and the scales.
   static constexpr int first_slabs = 4, first_bytes = first_slabs * slab_columns;
   static constexpr int token_bytes = scaled ? latent_channels + sizeof(float4) : key_channels;
   // It has room for either piece, and puts neighbouring tokens in different banks.
@@ -22,16 +23,17 @@ class NarrowRows {
   static constexpr int pieces_start = slabs * slab_stride - 2 * group_rows * pitch;
   static constexpr int read_ahead = 2;  // slabs
 
+  // No slab may be written over a piece that some lane has yet to read.
   static_assert(pieces_start >= (first_slabs - 1 - read_ahead) * slab_stride);
   static_assert(pieces_start + group_rows * pitch >= (slabs - 1 - read_ahead) * slab_stride);
 
  public:
   INLINE NarrowRows(Tile& tile, Thread thread)
-      : group(tile.groups[thread.index / warp_size]), row(thread.lane / 4), quarter(thread.lane % 4) {}
+      : group(tile.groups[thread.warp]), row(thread.lane / 4), quarter(thread.lane % 4) {}
 
-  // The copies complete on `landed`, and the lanes arrive there. A null token gives zeros.
-  INLINE void start_copies(const u8* token, Barrier& landed) const {
-    if constexpr (scaled) {
+  // Starts the copies, which complete on `landed`, and arrives there. A null token gives zeros.
+  INLINE void copy(const u8* token, Barrier& landed) const {
+    if constexpr (scaled) {  // its rotated channels go straight to their place
       const u8* rotated = token + token_bytes + 32 * quarter;
 #pragma unroll
       for (int byte = 0; byte < 32; byte += 16)
@@ -39,15 +41,21 @@ class NarrowRows {
                    token != nullptr);
       landed.expect_copies();
     }
+    if (!token)
+#pragma unroll
+      for (int byte = 0; byte < pitch; byte += slab_columns)
+        *reinterpret_cast<uint4*>(piece(0) + byte + 16 * quarter) =
+            *reinterpret_cast<uint4*>(piece(1) + byte + 16 * quarter) = {};
     const int bytes = !token || quarter > 1 ? 0 : quarter ? token_bytes - first_bytes : first_bytes;
     landed.arrive_expecting(bytes);
-    if (bytes) copy_bulk(shared_address(piece(quarter)), token + quarter * first_bytes, bytes, landed);
-    __syncwarp();
+    if (bytes)
+      copy_bulk(shared_address(piece(quarter)), token + quarter * first_bytes, bytes, landed);
   }
 
-  INLINE void widen(bool exists) const {
+  // Once they have landed.
+  INLINE void widen() const {
     u32 scales[2] = {};  // in pairs
-    if (scaled && exists) {
+    if constexpr (scaled) {
       const float4 all = *reinterpret_cast<const float4*>(piece(1) + first_bytes);
       scales[0] = pack<bf16>(all.x, all.y);
       scales[1] = pack<bf16>(all.z, all.w);
@@ -58,8 +66,8 @@ class NarrowRows {
       if (const int next = slab + read_ahead; next < slabs) {
         const u8* source = piece(next >= first_slabs) + 16 * quarter +
                            (next < first_slabs ? next : next - first_slabs) * slab_columns;
-        bytes[next] = scaled || exists ? *reinterpret_cast<const uint4*>(source) : uint4{};
-        if (next == first_slabs - 1 || next == slabs - 1) __syncwarp();
+        bytes[next] = *reinterpret_cast<const uint4*>(source);
+        __syncwarp();
       }
       if (slab < 0) continue;
       const u32 scale = repeat_half(scales[slab / 4 % 2], slab / 2 % 2);

@@ -14,7 +14,7 @@ ATTENTION = ShippedKernel(
     constants={
         "block": "jc::latent::threads",
         "smem": "sizeof(jc::latent::Shared)",
-        "block_scratch": "sizeof(jc::latent::BlockScratch<{dtype}>)",
+        "partial_bytes": "sizeof(jc::latent::BlockPartials<{dtype}>)",
         "split_bytes": "sizeof(jc::latent::Split)",
     },
 )

@@ -16,8 +16,7 @@ from .cache import CACHE, CHANNELS, LATENT, ROTATED, cache_fields
 from .config import TILE_KEYS, TILE_ROWS
 
 _BOX_TOKENS, _SLAB_CHANNELS = 8, 64  # a warp copies all slabs of so many tokens at once
-_COUNTERS = 64
-L2_PROMOTION = 128
+_COUNTERS = 3
 
 _ROWS = Layout(address="pointer", token_stride="int64", head_stride="int64")
 PARAMS = Layout(
@@ -29,7 +28,7 @@ PARAMS = Layout(
     kv=LENGTHS,
     table="pointer",
     table_stride="int64",
-    **dict.fromkeys(("stats", "scratch", "splits", "counters"), "pointer"),
+    **dict.fromkeys(("stats", "partials", "splits", "counters"), "pointer"),
     scale=SCALE,
     heads=DIVISOR,
     **dict.fromkeys(("requests", "is_sparse", "by_tma", "stats_as_lse"), "int32"),
@@ -69,8 +68,9 @@ def plan(call: Call) -> None:
         spec.require_contiguous(alignment=4 if call.lse else 8)
 
     kernel, cluster = call.load(build), build.params["cluster"]
-    partials, splits = (call.sm_count * kernel.constants[it] for it in ("block_scratch", "split_bytes"))
-    scratch, counters = call.scratch(partials + splits, _COUNTERS)
+    partial_bytes = call.sm_count * kernel.constants["partial_bytes"]
+    split_bytes = call.sm_count * kernel.constants["split_bytes"]
+    scratch, counters = call.scratch(partial_bytes + split_bytes, _COUNTERS)
     params = call.fill(
         PARAMS,
         cache_map=_cache_map(call) if by_tma else None,
@@ -80,8 +80,8 @@ def plan(call: Call) -> None:
         out=_row_fields(out),
         **batch._asdict(),
         table_stride=batch.table.strides[0],
-        scratch=scratch,
-        splits=scratch + partials,
+        partials=scratch,
+        splits=scratch + partial_bytes,
         counters=counters,
         heads=heads,
         is_sparse=bool(call.indices),
@@ -156,7 +156,7 @@ def _require_countable(q: Spec, batch: _Batch) -> None:
 def _cache_map(call: Call) -> Any:
     slabs = CHANNELS // _SLAB_CHANNELS
     by_slab = call.kv_cache.split_last(slabs).select(0, 2, 1, 3)
-    return call.tensor_map(by_slab, (slabs, _BOX_TOKENS), None, L2_PROMOTION)
+    return call.tensor_map(by_slab, (slabs, _BOX_TOKENS))
 
 
 def _row_fields(x: Spec) -> dict[str, Any]:
