@@ -26,6 +26,7 @@ CASES = {
     "drafts": ("llama", {"speculative_config": NGRAM}),
     "soft cap": ("gemma2", {"environment": {"VLLM_KV_CACHE_LAYOUT": "HND"}}),
     "window": ("gemma3_text", {"model_impl": "transformers"}),
+    "heads of 512": ("gemma4_text", {}),
     "chunked layers": ("llama4_text", {}),
     "sinks": ("gpt_oss", {}),
     "ALiBi": ("bloom", {}),
@@ -52,7 +53,7 @@ def test_log_probabilities(case, tmp_path):
         # A graph replays with the addresses that it captured.
         assert all(0 < count <= model.config.num_hidden_layers for count in addresses)
     prebuilt = set(map(identity, model_variants(tmp_path, Serving())))
-    assert len(variants) == 2 and variants <= prebuilt
+    assert len(variants) == 2 + (case == "heads of 512") and variants <= prebuilt
 
 
 def mixes_a_later_chunk_with_a_decode(step):

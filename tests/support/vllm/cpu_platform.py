@@ -13,6 +13,14 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability, Platform
 
 _NEVER_CALLED = ("silu_and_mul", "gelu_tanh_and_mul", "rotary_embedding")
+# The settings that the CPU's platform would change.
+_AS_ON_A_GPU = [
+    ("cache_config", "block_size"),
+    ("cache_config", "enable_prefix_caching"),
+    ("compilation_config", "mode"),
+    ("scheduler_config", "enable_chunked_prefill"),
+    ("scheduler_config", "max_num_batched_tokens"),
+]
 
 
 class PosingAsHopper(CpuPlatform):
@@ -29,10 +37,10 @@ class PosingAsHopper(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, config):
-        """Keep the block size and the piecewise compilation that a GPU would have."""
-        block_size, mode = config.cache_config.block_size, config.compilation_config.mode
+        kept = [(part, it, getattr(getattr(config, part), it)) for part, it in _AS_ON_A_GPU]
         super().check_and_update_config(config)
-        config.cache_config.block_size, config.compilation_config.mode = block_size, mode
+        for part, name, value in kept:
+            setattr(getattr(config, part), name, value)
         config.compilation_config.compile_sizes = []
         config.compilation_config.custom_ops = ["none"]
         if hasattr(config.kernel_config, "enable_jit_warmup"):  # it needs Triton's compiler
@@ -40,6 +48,8 @@ class PosingAsHopper(CpuPlatform):
         _mend_the_interpreter()
         if config.model_config.hf_config.model_type == "gpt_oss":
             _run_experts_in_pytorch()
+        if config.model_config.use_mla:
+            _do_without_flash_attention()
 
     @classmethod
     def update_block_size_for_backend(cls, config):
@@ -52,7 +62,7 @@ class PosingAsHopper(CpuPlatform):
         backend = selected_backend.get_class()
         if reasons := backend.validate_configuration(device_capability=cls.capability, **layer):
             raise ValueError(f"{selected_backend} is refused: {reasons}")
-        return selected_backend.get_path()
+        return ".".join(backend.full_cls_name())
 
 
 @cache
@@ -69,6 +79,13 @@ def _mend_the_interpreter():
         return masked_load(builder, pointers, mask, *others)
 
     InterpreterBuilder.create_masked_load = with_boolean_mask
+
+
+def _do_without_flash_attention():
+    """A latent layer sets up vLLM's own code for prompts, even for a backend that needs none."""
+    from vllm.model_executor.layers.attention import mla_attention
+
+    mla_attention.get_mla_prefill_backend = lambda _: SimpleNamespace
 
 
 def _run_experts_in_pytorch():

@@ -77,7 +77,7 @@ def serve(folder, longest, **options):
 
     config = llm.llm_engine.vllm_config
     layers = config.compilation_config.static_forward_context.values()
-    layers = [layer for layer in layers if hasattr(layer, "kv_cache")]
+    layers = [layer for layer in layers if hasattr(layer, "impl")]
     with torch.inference_mode():
         for layer in layers:
             if layer.kv_cache_dtype == "fp8":

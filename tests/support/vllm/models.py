@@ -1,13 +1,17 @@
 """Small models whose results hang on their attention, and what transformers makes of them."""
 
 import copy
+from functools import partial
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
+from .latent import decode, encode
+
 VOCABULARY = 128
 FP8_SCALES = 0.05, 0.4  # of K and V
 
+_SHARPENED = ("q_proj", "q_b_proj", "k_proj", "query_key")
 _COMMON = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "dtype": "bfloat16"}
 _ROTARY = _COMMON | {"hidden_size": 256, "intermediate_size": 256, "max_position_embeddings": 4096}
 _HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2}
@@ -17,12 +21,18 @@ _GEMMA = _ROTARY | _WINDOWS | {"num_attention_heads": 4, "num_key_value_heads": 
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4}
 _CHUNKS = {"attention_chunk_size": 64, "no_rope_layers": [1, 0], "use_qk_norm": False}
 _NO_EXPERTS = {"moe_layers": [], "interleave_moe_layer_step": 0, "intermediate_size_mlp": 256}
+_LATENT = _ROTARY | {"num_attention_heads": 8, "num_key_value_heads": 8, "q_lora_rank": 256}
+_LATENT |= {"first_k_dense_replace": 2}  # so there are no experts
+_GEMMA4 = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": VOCABULARY}
 
 MODELS = {
     "llama": _ROTARY | _HEADS | {"head_dim": 128},
     "llama4_text": _ROTARY | _HEADS | _CHUNKS | _NO_EXPERTS | {"head_dim": 64},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 144},
     "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 64},
+    "gemma4_text": _GEMMA | _GEMMA4,  # its full layer has heads of 512
+    "deepseek_v3": _LATENT,
+    "glm_moe_dsa": _LATENT | {"index_topk": 512},
     "gpt_oss": _ROTARY | _HEADS | _WINDOWS | _EXPERTS | {"head_dim": 64},
     "bloom": _COMMON | {"hidden_size": 384, "n_head": 6, "dtype": "float16"},
 }
@@ -41,8 +51,10 @@ def make_model(family, folder, **changes):
     for name, weight in model.requires_grad_(False).named_parameters():
         if name.endswith("sinks"):
             weight.normal_(4, 2, generator=generator)
+        elif family == "gemma4_text" and "q_norm" in name:  # its logits have no other scale
+            weight.fill_(2 * len(weight) ** -0.5)
         elif weight.dim() > 1:
-            gain = 1.5 if any(it in name for it in ("q_proj", "k_proj", "query_key")) else 1
+            gain = 1.5 if any(it in name for it in _SHARPENED) else 1
             weight.normal_(0, gain * config.hidden_size**-0.5, generator=generator)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
@@ -59,9 +71,26 @@ class _Fp8Cache(DynamicCache):
         return super().update(*rounded, *others, **keywords)
 
 
-def log_probabilities(model, answers, fp8_cache=False):
+def _with_rounded_latents(model, dtype):
+    """Return a copy that rounds its latent tokens as a cache of this dtype does."""
+
+    def expand_kv(expand, *parts):
+        scale = FP8_SCALES[0]
+        tokens = decode(encode(torch.cat(parts, -1), dtype, scale), scale)
+        return expand(*tokens.to(model.dtype).split([512, 64], -1))
+
+    model = copy.deepcopy(model)
+    for layer in model.model.layers:
+        layer.self_attn.expand_kv = partial(expand_kv, layer.self_attn.expand_kv)
+    return model
+
+
+def log_probabilities(model, answers, kv_cache_dtype="auto"):
     """Return a row for each generated token, given the tokens that the engine really chose."""
-    rows = []
+    rows, fp8_cache = [], kv_cache_dtype != "auto"
+    if fp8_cache and hasattr(model.config, "kv_lora_rank"):
+        dtype = {"fp8": torch.float8_e4m3fn, "fp8_ds_mla": torch.uint8}[kv_cache_dtype]
+        model, fp8_cache = _with_rounded_latents(model, dtype), False
     for prompt, generated, *_ in answers:
         tokens = torch.tensor([prompt + generated[:-1]], device=model.device)
         cache = {"past_key_values": _Fp8Cache()} if fp8_cache else {}
@@ -82,16 +111,22 @@ def assert_within_twice(errors, usual):
         assert found <= 2 * unit
 
 
+def implementation_for(config):
+    if hasattr(config, "index_topk"):
+        return "JitcacheSparseAttention"
+    return "JitcacheLatentAttention" if hasattr(config, "kv_lora_rank") else "JitcacheAttention"
+
+
 def assert_served_well(model, served, options):
     """Allow twice the error that transformers has in 16 bits, against itself in float32.
 
     Return that error of transformers, for each row.
     """
-    assert served.implementations == {"JitcacheAttention"}
+    assert served.implementations == {implementation_for(model.config)}
     assert any(answer.cached for answer in served.answers)
     if "speculative_config" in options:
         assert served.counters["vllm:spec_decode_num_draft_tokens"] > 0
-    inputs = served.answers, options.get("kv_cache_dtype") == "fp8"
+    inputs = served.answers, options.get("kv_cache_dtype", "auto")
     exact = log_probabilities(copy.deepcopy(model).float(), *inputs)
     plain = row_errors(log_probabilities(model, *inputs), exact)
     rows = [row for answer in served.answers for row in answer.log_probabilities]

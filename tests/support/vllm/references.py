@@ -1,4 +1,4 @@
-"""The two operators in plain PyTorch, for an engine with no GPU."""
+"""The attention operators in plain PyTorch, for an engine with no GPU."""
 
 import itertools
 
@@ -10,6 +10,14 @@ from jitcache.ops.host.planning import Call
 from support.fake_gpu import FakeGpu
 from support.prefill_cases import attend
 
+from .latent import decode, encode
+
+_USED_IN = {
+    "layer": ("append_kv", "paged_attention"),
+    "latent.layer": ("append_latent", "latent_attention"),
+    "latent.prompts": ("prefill_attention",),
+}
+
 
 def identity(variant):
     return variant.template.name, *sorted(variant.params.items())
@@ -20,13 +28,16 @@ class References:
 
     def __init__(self):
         self.steps = []  # each attention call's (queries, length) for every request
+        self.prompts = []  # the same for each request that went to prefill
         # The tensors that describe steps, by address. They are kept, so that none is reused.
         self.buffers = {"slots": {}, "step": {}}
         self.variants = set()
 
     def install(self, monkeypatch):
-        for name in ("append_kv", "paged_attention"):
-            monkeypatch.setattr(f"jitcache.integrations.vllm.layer.{name}", getattr(self, name))
+        for module, names in _USED_IN.items():
+            for name in names:
+                target = f"jitcache.integrations.vllm.{module}.{name}"
+                monkeypatch.setattr(target, getattr(self, name))
 
         def load(call, build, real=Call.load):
             self.variants.add(identity(build.kernel.template.variant("sm_90a", build.params)))
@@ -49,17 +60,57 @@ class References:
 
     def paged_attention(self, q, cache, *step, out, **options):
         self.rehearse(ops.paged_attention, q, cache, *step, out=out, **options)
-        self.buffers["step"][tuple(it.data_ptr() for it in step)] = step
-        bounds, lengths, table = step
-        self.steps.append(list(zip(bounds.diff().tolist(), lengths.tolist(), strict=True)))
-        requests = zip(itertools.pairwise(bounds.tolist()), lengths.tolist(), table, strict=True)
-        for (begin, end), length, pages in requests:
+        for (begin, end), length, pages in self._requests(*step):
             if begin < end:
                 tokens = torch.arange(_first_key(length - (end - begin), options), length)
                 page = cache.shape[2]
                 k, v = cache[pages[tokens // page], :, tokens % page].float().chunk(2, -1)
                 k, v = k * _per_head(options, "k_scale"), v * _per_head(options, "v_scale")
                 out[begin:end] = attend(q[begin:end], k, v, None, options, torch.float32)[0]
+
+    def append_latent(self, latent, rotated, cache, slots, kv_scale):
+        self.rehearse(ops.append_latent, latent, rotated, cache, slots, kv_scale=kv_scale)
+        self.buffers["slots"][slots.data_ptr()] = slots
+        tokens, slots = torch.cat([latent, rotated], -1)[slots >= 0], slots[slots >= 0]
+        page = cache.shape[1]
+        cache[slots // page, slots % page] = encode(tokens, cache.dtype, kv_scale)
+
+    def latent_attention(self, q, cache, *, scale, kv_scale, **keys):
+        self.rehearse(ops.latent_attention, q, cache, scale=scale, kv_scale=kv_scale, **keys)
+        q, page = torch.cat(q, -1), cache.shape[1]
+        out = torch.full_like(q[..., :512], torch.nan, memory_format=torch.contiguous_format)
+
+        def attend_slots(rows, slots):
+            k = decode(cache[slots // page, slots % page], kv_scale)[:, None]
+            out[rows] = attend(q[rows], k, k[..., :512], None, {"scale": scale}, torch.float32)[0]
+
+        if "indices" in keys:
+            for token, slots in enumerate(keys["indices"]):
+                attend_slots(slice(token, token + 1), slots[slots >= 0])
+            return out
+        step = (keys[it] for it in ("cu_seqlens", "seq_lens", "page_table"))
+        for (begin, end), length, pages in self._requests(*step):
+            tokens = torch.arange(length)
+            attend_slots(slice(begin, end), pages[tokens // page] * page + tokens % page)
+        return out
+
+    def prefill_attention(self, q, kv, **options):
+        self.rehearse(ops.prefill_attention, q, kv, **options)
+        if "out" not in options:  # the call only loads the kernel
+            return
+        bounds = itertools.pairwise(options["cu_seqlens"].tolist())
+        keys = options["cu_kv_seqlens"][:-1].tolist(), options["kv_lens"].tolist()
+        for (begin, end), first, length in zip(bounds, *keys, strict=True):
+            self.prompts.append((end - begin, length))
+            k, v = (it[first : first + length] for it in kv)
+            options["out"][begin:end] = attend(q[begin:end], k, v, None, options, torch.float32)[0]
+
+    def _requests(self, *step):
+        """Note a step, and return each request's bounds, length and pages."""
+        self.buffers["step"][tuple(it.data_ptr() for it in step)] = step
+        bounds, lengths, table = step
+        self.steps.append(list(zip(bounds.diff().tolist(), lengths.tolist(), strict=True)))
+        return zip(itertools.pairwise(bounds.tolist()), lengths.tolist(), table, strict=True)
 
 
 class FrozenReferences(References):
