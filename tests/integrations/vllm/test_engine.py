@@ -14,7 +14,7 @@ from vllm.platforms.interface import DeviceCapability
 from jitcache.build.model import Serving, model_variants
 from support.vllm.cpu_platform import PosingAsHopper
 from support.vllm.engine import NGRAM, OURS, in_process, serve, start
-from support.vllm.models import assert_served_well, make_model
+from support.vllm.models import GEMMA4_OPTIONS, assert_served_well, make_model
 from support.vllm.references import FrozenReferences, References, identity
 
 EAGER = OURS | {"enforce_eager": True}
@@ -26,7 +26,7 @@ CASES = {
     "drafts": ("llama", {"speculative_config": NGRAM}),
     "soft cap": ("gemma2", {"environment": {"VLLM_KV_CACHE_LAYOUT": "HND"}}),
     "window": ("gemma3_text", {"model_impl": "transformers"}),
-    "heads of 512": ("gemma4_text", {}),
+    "heads of 512": ("gemma4_text", GEMMA4_OPTIONS),
     "chunked layers": ("llama4_text", {}),
     "sinks": ("gpt_oss", {}),
     "ALiBi": ("bloom", {}),

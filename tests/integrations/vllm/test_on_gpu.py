@@ -9,8 +9,11 @@ import pytest
 
 from support.vllm.engine import NGRAM, OURS, in_process, serve
 from support.vllm.models import (
+    GEMMA4_OPTIONS,
     assert_served_well,
     assert_within_twice,
+    errors_in_16_bits,
+    implementation_for,
     log_probabilities,
     make_model,
     row_errors,
@@ -22,6 +25,7 @@ LONGEST = 2100  # tokens, enough for split-KV
 FP8 = {"kv_cache_dtype": "fp8"}
 # A graph has room for every step, and most steps leave some of it as padding.
 SIZES = {"cudagraph_capture_sizes": [4, 8, 48, 128]}
+LONG_CHUNKS = {"max_num_batched_tokens": 512}  # which a latent model expands to K and V
 
 # The family; the options of both engines; those of ours alone; and its mode of CUDA graphs.
 CASES = {
@@ -33,6 +37,27 @@ CASES = {
     "sinks": ("gpt_oss", {"moe_backend": "triton"}, {}, "FULL"),
     # FlashAttention-3 has no ALiBi.
     "ALiBi": ("bloom", {"attention_backend": "TRITON_ATTN"}, {}, "FULL"),
+    "heads of 512": (
+        "gemma4_text",
+        GEMMA4_OPTIONS | {"attention_backend": "TRITON_ATTN"},
+        {},
+        "FULL",
+    ),
+    "latent, compiled": ("deepseek_v3", LONG_CHUNKS, {}, "FULL_AND_PIECEWISE"),
+    "latent, drafts": (
+        "deepseek_v3",
+        LONG_CHUNKS,
+        {"speculative_config": NGRAM},
+        "FULL_DECODE_ONLY",
+    ),
+    "latent, frozen, fp8": ("deepseek_v3", LONG_CHUNKS | FP8, {}, "FULL_DECODE_ONLY"),
+    "sparse": ("glm_moe_dsa", LONG_CHUNKS, {}, "FULL_DECODE_ONLY"),
+    "sparse, fp8_ds_mla": (
+        "glm_moe_dsa",
+        LONG_CHUNKS | {"kv_cache_dtype": "fp8_ds_mla"},
+        {},
+        "NONE",
+    ),
 }
 
 
@@ -43,7 +68,7 @@ def test_log_probabilities(case, tmp_path, cli, monkeypatch):
     model = make_model(family, tmp_path)
     default = in_process("spawn", serve, tmp_path, LONGEST, enforce_eager=True, **shared)
 
-    modes = {} if case == "compiled" else {"mode": 0, "cudagraph_mode": graph_mode}
+    modes = {} if "compiled" in case else {"mode": 0, "cudagraph_mode": graph_mode}
     graphs = {"compilation_config": SIZES | modes}
     options = shared | own | OURS | ({"enforce_eager": True} if graph_mode == "NONE" else graphs)
     if "frozen" in case:
@@ -55,15 +80,19 @@ def test_log_probabilities(case, tmp_path, cli, monkeypatch):
     model.cuda()
     ours = running.result()
 
-    usual = assert_served_well(model, ours, options)
+    if "sparse" in case:  # vLLM's indexer works in fp8, and chooses other tokens than transformers'
+        assert ours.implementations == {implementation_for(model.config)}
+        usual = errors_in_16_bits(model, ours.answers)[0]
+    else:
+        usual = assert_served_well(model, ours, options)
     assert ours.graph_mode == graph_mode
     assert (ours.counters["num_cudagraph_captured"] > 0) == (graph_mode != "NONE")
-    assert (ours.counters["num_backend_compilations"] > 0) == (case == "compiled")
+    assert (ours.counters["num_backend_compilations"] > 0) == ("compiled" in case)
 
-    if shared is FP8:  # FlashAttention rounds Q and the weights too, much as the cache is rounded
+    if cache := shared.get("kv_cache_dtype"):  # vLLM's kernels round more, or less, than the cache
         model.float()
-        usual = row_errors(*(log_probabilities(model, ours.answers, it) for it in (True, False)))
-    assert "JitcacheAttention" not in default.result().implementations
+        usual = row_errors(*(log_probabilities(model, ours.answers, it) for it in (cache, "auto")))
+    assert ours.implementations.isdisjoint(default.result().implementations)
     assert_within_twice(differences(ours.answers, default.result().answers), 1.5 * usual)
 
 

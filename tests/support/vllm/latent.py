@@ -33,7 +33,7 @@ def choose(positions, top_k):
 def choose_in_transformers(model):
     """The real indexers round differently, so their choices could not be compared."""
 
-    def forward(hidden_states, **_):
+    def forward(hidden_states, *_, **__):
         return choose(torch.arange(hidden_states.shape[1]), top_k).clamp(min=0)[None]
 
     top_k = model.config.index_topk

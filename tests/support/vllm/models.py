@@ -24,6 +24,10 @@ _NO_EXPERTS = {"moe_layers": [], "interleave_moe_layer_step": 0, "intermediate_s
 _LATENT = _ROTARY | {"num_attention_heads": 8, "num_key_value_heads": 8, "q_lora_rank": 256}
 _LATENT |= {"first_k_dense_replace": 2}  # so there are no experts
 _GEMMA4 = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": VOCABULARY}
+# vLLM 0.26 reads Gemma 4's head sizes where transformers kept them at the time.
+GEMMA4_OPTIONS = {
+    "hf_overrides": {"allow_global_per_layer_attribute_access": True, "global_head_dim": 512}
+}
 
 MODELS = {
     "llama": _ROTARY | _HEADS | {"head_dim": 128},
@@ -111,6 +115,12 @@ def assert_within_twice(errors, usual):
         assert found <= 2 * unit
 
 
+def errors_in_16_bits(model, *inputs):
+    """Return each row's error in transformers, and the rows in float32 that it is against."""
+    exact = log_probabilities(copy.deepcopy(model).float(), *inputs)
+    return row_errors(log_probabilities(model, *inputs), exact), exact
+
+
 def implementation_for(config):
     if hasattr(config, "index_topk"):
         return "JitcacheSparseAttention"
@@ -126,9 +136,7 @@ def assert_served_well(model, served, options):
     assert any(answer.cached for answer in served.answers)
     if "speculative_config" in options:
         assert served.counters["vllm:spec_decode_num_draft_tokens"] > 0
-    inputs = served.answers, options.get("kv_cache_dtype", "auto")
-    exact = log_probabilities(copy.deepcopy(model).float(), *inputs)
-    plain = row_errors(log_probabilities(model, *inputs), exact)
+    plain, exact = errors_in_16_bits(model, served.answers, options.get("kv_cache_dtype", "auto"))
     rows = [row for answer in served.answers for row in answer.log_probabilities]
     assert_within_twice(row_errors(rows, exact), plain)
     return plain
