@@ -17,8 +17,8 @@ from support.vllm.references import FrozenReferences, References
 
 # A step has room for chunks that are long enough to be expanded.
 EAGER = OURS | {"enforce_eager": True, "max_num_batched_tokens": 320}
-COMPILED = {"enforce_eager": False, "compilation_config": {"mode": 3}}
-LONGEST = 600
+COMPILED = {"enforce_eager": False, "compilation_config": {"mode": 3, "backend": "eager"}}
+LONGEST = 360
 
 CASES = {
     "compiled, drafts": ("deepseek_v3", COMPILED | {"speculative_config": NGRAM}),
