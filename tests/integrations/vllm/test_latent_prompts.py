@@ -11,8 +11,8 @@ from support.vllm import require_cpu_engine
 require_cpu_engine()
 
 from jitcache.integrations.vllm.latent import prompts
+from support.latent_cases import decode, encode
 from support.prefill_cases import attend
-from support.vllm.latent import decode, encode
 from support.vllm.references import References
 
 HEADS, PAGE, SCALE = 3, 16, 0.1
@@ -25,7 +25,7 @@ def make_batch():
     return SimpleNamespace(
         query_start_loc_cpu=torch.tensor([0, *itertools.accumulate(queries.tolist())]),
         seq_lens=lengths,
-        seq_lens_cpu_upper_bound=lengths + 16 * (queries == 1),  # as if drafts had been accepted
+        seq_lens_cpu_upper_bound=lengths - (queries == 1).int(),  # as for a draft model
         block_table_tensor=torch.randperm(60, dtype=torch.int32).view(6, 10),
     )
 
@@ -69,13 +69,13 @@ def test_they_are_divided_by_requests_and_then_by_heads(
     for (queries, length), start, pages in requests[1:-1]:
         places = pages[torch.arange(length) // PAGE], torch.arange(length) % PAGE
         layer.kv_cache[places] = encode(torch.randn(length, 576), dtype, kv_scale)
-        latent, rotated = decode(layer.kv_cache[places], kv_scale).split([512, 64], -1)
+        latent, rotated = decode(layer.kv_cache[places], kv_scale).float().split([512, 64], -1)
         k, v = ((latent @ w.float()).transpose(0, 1) for w in (layer.W_UK_T.mT, layer.W_UV))
         k = torch.cat([k, rotated[:, None].expand(-1, HEADS, -1)], -1)
         own = q[start : start + queries]
         expected.append(attend(own, k, v, None, {"scale": SCALE}, torch.float32)[0])
 
-    groups = prompts.group_prompts(batch, 1, layer)
+    groups = prompts.group_prompts(batch, 1, layer, slack=1)
     out = torch.full((len(q), HEADS, 32), torch.nan).bfloat16()
     prompts.attend_prompts(layer, groups, q, layer.kv_cache, out)
     assert [min(it.heads_at_once, HEADS) for it in groups] == heads_at_once

@@ -7,9 +7,10 @@ from importlib.util import find_spec
 
 import pytest
 
-from support.vllm.engine import NGRAM, OURS, in_process, serve
+from support.vllm.engine import MTP, NGRAM, OURS, in_process, serve
 from support.vllm.models import (
     GEMMA4_OPTIONS,
+    add_mtp_layer,
     assert_served_well,
     assert_within_twice,
     errors_in_16_bits,
@@ -50,6 +51,7 @@ CASES = {
         {"speculative_config": NGRAM},
         "FULL_DECODE_ONLY",
     ),
+    "latent, MTP": ("deepseek_v3", LONG_CHUNKS, {"speculative_config": MTP}, "FULL_DECODE_ONLY"),
     "latent, frozen, fp8": ("deepseek_v3", LONG_CHUNKS | FP8, {}, "FULL_DECODE_ONLY"),
     "sparse": ("glm_moe_dsa", LONG_CHUNKS, {}, "FULL_DECODE_ONLY"),
     "sparse, fp8_ds_mla": (
@@ -66,6 +68,8 @@ def test_log_probabilities(case, tmp_path, cli, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # the engines share the cores
     family, shared, own, graph_mode = CASES[case]
     model = make_model(family, tmp_path)
+    if "MTP" in case:
+        add_mtp_layer(tmp_path)
     default = in_process("spawn", serve, tmp_path, LONGEST, enforce_eager=True, **shared)
 
     modes = {} if "compiled" in case else {"mode": 0, "cudagraph_mode": graph_mode}

@@ -9,6 +9,7 @@ import os
 import random
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from .models import FP8_SCALES
 OURS = {"attention_backend": "CUSTOM"}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 NGRAM |= {"prompt_lookup_max": 3}
+MTP = OURS | {"method": "mtp", "num_speculative_tokens": 2}
 
 # Few requests and tokens fit a step, so prompts are cut into chunks and meet others' decodes.
 _DEFAULTS = {
@@ -65,8 +67,11 @@ def start(folder, environment=(), **options):
     # vLLM starts a slow subprocess to inspect a class that it knows only by name.
     (name,) = json.loads((folder / "config.json").read_text())["architectures"]
     ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-    weights = torch.load(folder / "weights.pt")
-    DummyModelLoader.load_weights = lambda _, model, *__: model.load_weights(weights.items())
+
+    def load_weights(_, model, config):  # a draft model may have a folder of its own
+        model.load_weights(torch.load(Path(config.model, "weights.pt")).items())
+
+    DummyModelLoader.load_weights = load_weights
     return LLM(str(folder), max_logprobs=-1, **_DEFAULTS | options)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
-from .latent import decode, encode
+from support.latent_cases import decode, encode
 
 VOCABULARY = 128
 FP8_SCALES = 0.05, 0.4  # of K and V
@@ -22,7 +22,8 @@ _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4}
 _CHUNKS = {"attention_chunk_size": 64, "no_rope_layers": [1, 0], "use_qk_norm": False}
 _NO_EXPERTS = {"moe_layers": [], "interleave_moe_layer_step": 0, "intermediate_size_mlp": 256}
 _LATENT = _ROTARY | {"num_attention_heads": 8, "num_key_value_heads": 8, "q_lora_rank": 256}
-_LATENT |= {"first_k_dense_replace": 2}  # so there are no experts
+_LATENT |= {"num_nextn_predict_layers": 1}
+_LATENT |= {"first_k_dense_replace": 3}  # so there are no experts, even in a layer for MTP
 _GEMMA4 = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": VOCABULARY}
 # vLLM 0.26 reads Gemma 4's head sizes where transformers kept them at the time.
 GEMMA4_OPTIONS = {
@@ -66,6 +67,17 @@ def make_model(family, folder, **changes):
     return model
 
 
+def add_mtp_layer(folder):
+    """Give a latent model the layer for multi-token prediction, which transformers leaves out."""
+    weights = torch.load(folder / "weights.pt")
+    last, norm = "model.layers.1.", weights["model.norm.weight"]
+    layer = {name.removeprefix(last): it for name, it in weights.items() if name.startswith(last)}
+    layer |= {f"{name}.weight": norm for name in ("enorm", "hnorm", "shared_head.norm")}
+    layer["eh_proj.weight"] = torch.eye(len(norm), dtype=norm.dtype).repeat(1, 2)
+    weights |= {f"model.layers.2.{name}": it for name, it in layer.items()}
+    torch.save(weights, folder / "weights.pt")
+
+
 class _Fp8Cache(DynamicCache):
     def update(self, keys, values, *others, **keywords):
         rounded = (
@@ -79,7 +91,7 @@ def _with_rounded_latents(model, dtype):
     """Return a copy that rounds its latent tokens as a cache of this dtype does."""
 
     def expand_kv(expand, *parts):
-        scale = FP8_SCALES[0]
+        scale = 1.0 if dtype == torch.uint8 else FP8_SCALES[0]
         tokens = decode(encode(torch.cat(parts, -1), dtype, scale), scale)
         return expand(*tokens.to(model.dtype).split([512, 64], -1))
 

@@ -7,10 +7,9 @@ import torch
 
 from jitcache import Registry, UsageError, ops, set_default_registry
 from jitcache.ops.host.planning import Call
+from support import latent_cases
 from support.fake_gpu import FakeGpu
 from support.prefill_cases import attend
-
-from .latent import decode, encode
 
 _USED_IN = {
     "layer": ("append_kv", "paged_attention"),
@@ -60,7 +59,10 @@ class References:
 
     def paged_attention(self, q, cache, *step, out, **options):
         self.rehearse(ops.paged_attention, q, cache, *step, out=out, **options)
-        for (begin, end), length, pages in self._requests(*step):
+        self._note(*step)
+        bounds, lengths, table = step
+        requests = zip(itertools.pairwise(bounds.tolist()), lengths.tolist(), table, strict=True)
+        for (begin, end), length, pages in requests:
             if begin < end:
                 tokens = torch.arange(_first_key(length - (end - begin), options), length)
                 page = cache.shape[2]
@@ -73,44 +75,34 @@ class References:
         self.buffers["slots"][slots.data_ptr()] = slots
         tokens, slots = torch.cat([latent, rotated], -1)[slots >= 0], slots[slots >= 0]
         page = cache.shape[1]
-        cache[slots // page, slots % page] = encode(tokens, cache.dtype, kv_scale)
+        cache[slots // page, slots % page] = latent_cases.encode(
+            tokens, cache.dtype, float(kv_scale)
+        )
 
     def latent_attention(self, q, cache, *, scale, kv_scale, **keys):
         self.rehearse(ops.latent_attention, q, cache, scale=scale, kv_scale=kv_scale, **keys)
-        q, page = torch.cat(q, -1), cache.shape[1]
-        out = torch.full_like(q[..., :512], torch.nan, memory_format=torch.contiguous_format)
-
-        def attend_slots(rows, slots):
-            k = decode(cache[slots // page, slots % page], kv_scale)[:, None]
-            out[rows] = attend(q[rows], k, k[..., :512], None, {"scale": scale}, torch.float32)[0]
-
-        if "indices" in keys:
-            for token, slots in enumerate(keys["indices"]):
-                attend_slots(slice(token, token + 1), slots[slots >= 0])
-            return out
-        step = (keys[it] for it in ("cu_seqlens", "seq_lens", "page_table"))
-        for (begin, end), length, pages in self._requests(*step):
-            tokens = torch.arange(length)
-            attend_slots(slice(begin, end), pages[tokens // page] * page + tokens % page)
-        return out
+        if "indices" not in keys:
+            self._note(keys["cu_seqlens"], keys["seq_lens"], keys["page_table"])
+        scales = {"scale": scale, "kv_scale": kv_scale}
+        results = latent_cases.reference(q, cache, dtype=torch.float32, **scales, **keys)
+        return torch.cat([out for out, _ in results]).to(q[0].dtype)
 
     def prefill_attention(self, q, kv, **options):
         self.rehearse(ops.prefill_attention, q, kv, **options)
         if "out" not in options:  # the call only loads the kernel
             return
         bounds = itertools.pairwise(options["cu_seqlens"].tolist())
-        keys = options["cu_kv_seqlens"][:-1].tolist(), options["kv_lens"].tolist()
-        for (begin, end), first, length in zip(bounds, *keys, strict=True):
+        keys = itertools.pairwise(options["cu_kv_seqlens"].tolist()), options["kv_lens"].tolist()
+        for (begin, end), (first, last), length in zip(bounds, *keys, strict=True):
             self.prompts.append((end - begin, length))
+            assert first + length <= last
             k, v = (it[first : first + length] for it in kv)
             options["out"][begin:end] = attend(q[begin:end], k, v, None, options, torch.float32)[0]
 
-    def _requests(self, *step):
-        """Note a step, and return each request's bounds, length and pages."""
+    def _note(self, *step):
         self.buffers["step"][tuple(it.data_ptr() for it in step)] = step
-        bounds, lengths, table = step
+        bounds, lengths, _ = step
         self.steps.append(list(zip(bounds.diff().tolist(), lengths.tolist(), strict=True)))
-        return zip(itertools.pairwise(bounds.tolist()), lengths.tolist(), table, strict=True)
 
 
 class FrozenReferences(References):

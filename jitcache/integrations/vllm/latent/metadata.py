@@ -54,6 +54,8 @@ class LatentStepBuilder(AttentionMetadataBuilder):
                 refuse(f"{type(layer).__name__}, a latent layer with its own code for prompts")
             layer.impl.layer = layer
         self._layer, self._is_warm = layers[0], False
+        # vLLM 0.26 adds tokens for a draft model, and leaves them out of the host's lengths.
+        self._slack = vllm_config.num_speculative_tokens
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -66,12 +68,10 @@ class LatentStepBuilder(AttentionMetadataBuilder):
             self._is_warm = True
 
         count, tokens = self.count_decodes(batch)
-        table = batch.block_table_tensor
-        decode = Step(
-            batch.query_start_loc[: count + 1], batch.seq_lens[:count], table[:count], True
-        )
+        bounds, table = batch.query_start_loc[: count + 1], batch.block_table_tensor[:count]
+        decode = Step(bounds, batch.seq_lens[:count], table, causal=True)
         others = batch.num_reqs - count
-        prompts = Prompts(group_prompts(batch, count, self._layer)) if others else None
+        prompts = Prompts(group_prompts(batch, count, self._layer, self._slack)) if others else None
         return LatentStep(batch.num_actual_tokens, tokens, count, others, decode, prompts)
 
     def count_decodes(self, batch: Any) -> tuple[int, int]:

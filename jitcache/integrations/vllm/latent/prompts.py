@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
+from vllm.utils.math_utils import cdiv
 from vllm.utils.torch_utils import async_tensor_h2d
 
 from ....ops import prefill_attention
@@ -25,12 +26,18 @@ class PromptGroup(NamedTuple):
     heads_at_once: int
 
 
-def group_prompts(batch: Any, first: int, layer: Any) -> list[PromptGroup]:
-    """Group the requests of vLLM's batch from `first` on. The host never waits for the GPU."""
+def group_prompts(batch: Any, first: int, layer: Any, slack: int) -> list[PromptGroup]:
+    """Group the requests of vLLM's batch from `first` on. The host never waits for the GPU.
+
+    A request may be `slack` tokens longer than the host's bound says.
+    """
     page_size = layer.kv_cache.shape[1]
     bounds = batch.query_start_loc_cpu[first:].tolist()
-    page_counts = [-(-it // page_size) for it in batch.seq_lens_cpu_upper_bound[first:].tolist()]
     table, seq_lens = batch.block_table_tensor[first:], batch.seq_lens[first:]
+    page_counts = [
+        min(cdiv(length + slack, page_size), table.shape[1]) if length else 0
+        for length in batch.seq_lens_cpu_upper_bound[first:].tolist()
+    ]
     room = _room(layer)
 
     groups = []

@@ -1,27 +1,6 @@
-"""What a latent cache holds, and a stand-in for the indexer of a sparse model."""
+"""A stand-in for the indexer of a sparse model, which goes by positions alone."""
 
 import torch
-
-E4M3 = torch.float8_e4m3fn
-
-
-def encode(tokens, dtype, scale=1.0):
-    """Return tokens of 576 channels as a cache of this dtype has them. uint8 is fp8_ds_mla."""
-    if dtype != torch.uint8:
-        return (tokens.float() / scale).to(dtype)
-    groups = tokens[..., :512].float().unflatten(-1, (4, 128))
-    scales = groups.abs().amax(-1) / 448
-    values = (groups / scales[..., None]).to(E4M3).flatten(-2)
-    parts = values, scales, tokens[..., 512:].bfloat16()
-    return torch.cat([it.view(torch.uint8) for it in parts], -1)
-
-
-def decode(stored, scale=1.0):
-    if stored.dtype != torch.uint8:
-        return stored.float() * scale
-    scales = stored[..., 512:528].view(torch.float32).repeat_interleave(128, -1)
-    latent = stored[..., :512].view(E4M3).float() * scales
-    return torch.cat([latent, stored[..., 528:].view(torch.bfloat16).float()], -1)
 
 
 def choose(positions, top_k):
