@@ -1,13 +1,17 @@
 """Latent attention in vLLM's whole engine on the CPU, held against transformers."""
 
 import pytest
+import torch
 
 from support.vllm import require_cpu_engine
 
 require_cpu_engine()
 
 import vllm.v1.engine.llm_engine  # noqa: F401  Each fork then finds the engine imported.
+from vllm.config import AttentionConfig, VllmConfig, set_current_vllm_config
+from vllm.v1.attention.selector import get_attn_backend
 
+from jitcache.integrations.vllm import register
 from support.vllm.engine import MTP, OURS, in_process, serve, start
 from support.vllm.indexer import choose_in_transformers, choose_in_vllm
 from support.vllm.models import add_mtp_layer, assert_served_well, make_model
@@ -15,7 +19,13 @@ from support.vllm.references import FrozenReferences, References
 
 # A step has room for chunks that are long enough to be expanded.
 EAGER = OURS | {"enforce_eager": True, "max_num_batched_tokens": 320}
-COMPILED = {"enforce_eager": False, "compilation_config": {"mode": 3}}
+# Traced and cut into pieces, but without Inductor, which would take a minute.
+PIECES = {
+    "mode": 3,
+    "backend": "eager",
+    "pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False},
+}
+COMPILED = {"enforce_eager": False, "compilation_config": PIECES}
 LONGEST = 360
 
 
@@ -28,24 +38,14 @@ def serve_with_references(folder, **options):
     return served, calls.prompts
 
 
-def test_compiled_with_multi_token_prediction(tmp_path):
+def test_compiled_with_an_fp8_cache_and_multi_token_prediction(tmp_path):
     model = make_model("deepseek_v3", tmp_path)
     add_mtp_layer(tmp_path)
-    options = COMPILED | {"speculative_config": MTP}
+    options = COMPILED | {"speculative_config": MTP, "kv_cache_dtype": "fp8", "block_size": 48}
     served, prompts = in_process("fork", serve_with_references, tmp_path, **options).result()
     assert_served_well(model, served, options)
     assert served.counters["num_backend_compilations"] > 0
     assert any(128 < queries < length for queries, length in prompts)
-
-
-def test_an_fp8_cache_beside_a_draft_model_with_ordinary_attention(tmp_path):
-    model = make_model("deepseek_v3", tmp_path)
-    make_model("llama", tmp_path / "draft")
-    drafter = MTP | {"method": "draft_model", "model": str(tmp_path / "draft")}
-    options = {"kv_cache_dtype": "fp8", "block_size": 48, "speculative_config": drafter}
-    served, _ = in_process("fork", serve_with_references, tmp_path, **options).result()
-    served.implementations.remove("JitcacheAttention")
-    assert_served_well(model, served, options)
 
 
 def test_a_sparse_model_frozen_from_a_bundle(tmp_path, command):
@@ -56,6 +56,20 @@ def test_a_sparse_model_frozen_from_a_bundle(tmp_path, command):
     served, prompts = in_process("fork", serve_with_references, tmp_path, **options).result()
     assert_served_well(model, served, options)
     assert prompts and all(length <= 256 for _, length in prompts)
+
+
+def choose_backends():
+    with set_current_vllm_config(VllmConfig(attention_config=AttentionConfig(backend="CUSTOM"))):
+        register()
+        kinds = [(576, {"use_mla": True, "use_sparse": True}), (576, {"use_mla": True}), (128, {})]
+        chosen = [get_attn_backend(size, torch.bfloat16, "auto", **it) for size, it in kinds]
+    return [it.__name__ for it in chosen]
+
+
+def test_each_layer_gets_the_backend_of_its_kind():
+    """As where a draft model with ordinary attention is loaded after a latent one."""
+    chosen = in_process("fork", choose_backends).result()
+    assert chosen == ["SparseBackend", "LatentBackend", "PagedBackend"]
 
 
 def test_a_cache_that_is_refused_at_start_up(tmp_path):
