@@ -8,10 +8,10 @@ from support.vllm import require_cpu_engine
 require_cpu_engine()
 
 import vllm.v1.engine.llm_engine  # noqa: F401  Each fork then finds the engine imported.
-from vllm.config import AttentionConfig, VllmConfig, set_current_vllm_config
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.attention.selector import get_attn_backend
 
-from jitcache.integrations.vllm import register
 from support.vllm.engine import MTP, OURS, in_process, serve, start
 from support.vllm.indexer import choose_in_transformers, choose_in_vllm
 from support.vllm.models import add_mtp_layer, assert_served_well, make_model
@@ -58,17 +58,18 @@ def test_a_sparse_model_frozen_from_a_bundle(tmp_path, command):
     assert prompts and all(length <= 256 for _, length in prompts)
 
 
-def choose_backends():
-    with set_current_vllm_config(VllmConfig(attention_config=AttentionConfig(backend="CUSTOM"))):
-        register()
+def choose_backends(folder):
+    config = EngineArgs(str(folder), skip_tokenizer_init=True, **OURS).create_engine_config()
+    with set_current_vllm_config(config):
         kinds = [(576, {"use_mla": True, "use_sparse": True}), (576, {"use_mla": True}), (128, {})]
         chosen = [get_attn_backend(size, torch.bfloat16, "auto", **it) for size, it in kinds]
     return [it.__name__ for it in chosen]
 
 
-def test_each_layer_gets_the_backend_of_its_kind():
+def test_each_layer_gets_the_backend_of_its_kind(tmp_path):
     """As where a draft model with ordinary attention is loaded after a latent one."""
-    chosen = in_process("fork", choose_backends).result()
+    make_model("deepseek_v3", tmp_path)
+    chosen = in_process("fork", choose_backends, tmp_path).result()
     assert chosen == ["SparseBackend", "LatentBackend", "PagedBackend"]
 
 

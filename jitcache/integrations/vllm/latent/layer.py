@@ -1,8 +1,10 @@
 """One dense latent layer: `append_latent`, `latent_attention`, and prefill for its prompts."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
+from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import MLAAttentionImpl
 
 from ....ops import append_latent, latent_attention
@@ -13,9 +15,6 @@ from .prompts import attend_prompts
 
 class JitcacheLatentAttention(MLAAttentionImpl):
     supports_dcp = supports_pcp = False
-
-    # vLLM's layer, which has the up-projections in 16 bits. The step builder sets it.
-    layer: Any
 
     def __init__(
         self,
@@ -40,6 +39,12 @@ class JitcacheLatentAttention(MLAAttentionImpl):
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self._is_fp8 = kv_cache_dtype in FP8_CACHES  # fp8_ds_mla has its scales in each token
+
+    @cached_property
+    def layer(self) -> Any:
+        """vLLM's layer, which has the up-projections in 16 bits, and does not pass itself."""
+        layers = get_forward_context().no_compile_layers.values()
+        return next(it for it in layers if getattr(it, "impl", None) is self)
 
     def do_kv_cache_update(
         self,

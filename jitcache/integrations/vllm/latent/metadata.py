@@ -48,12 +48,10 @@ class LatentStepBuilder(AttentionMetadataBuilder):
         check_latent_engine(vllm_config)
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(MAX_ABSORBED_QUERIES, supports_spec_as_decode=True)
-        layers = [vllm_config.compilation_config.static_forward_context[it] for it in layer_names]
-        for layer in layers:
-            if not isinstance(layer, MLAAttention):
-                refuse(f"{type(layer).__name__}, a latent layer with its own code for prompts")
-            layer.impl.layer = layer
-        self._layer, self._is_warm = layers[0], False
+        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+        if not isinstance(layer, MLAAttention):
+            refuse(f"{type(layer).__name__}, a latent layer with its own code for prompts")
+        self._layer, self._is_warm = layer, False  # the others of its group have the same sizes
         # vLLM 0.26 adds tokens for a draft model, and leaves them out of the host's lengths.
         self._slack = vllm_config.num_speculative_tokens
 
