@@ -8,10 +8,11 @@ from support.vllm import require_cpu_engine
 require_cpu_engine()
 
 import vllm.v1.engine.llm_engine  # noqa: F401  Each fork then finds the engine imported.
-from vllm.config import set_current_vllm_config
-from vllm.engine.arg_utils import EngineArgs
-from vllm.v1.attention.selector import get_attn_backend
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.selector import AttentionSelectorConfig
 
+from jitcache.integrations.vllm import register
+from support.vllm.cpu_platform import PosingAsHopper
 from support.vllm.engine import MTP, OURS, in_process, serve, start
 from support.vllm.indexer import choose_in_transformers, choose_in_vllm
 from support.vllm.models import add_mtp_layer, assert_served_well, make_model
@@ -19,13 +20,7 @@ from support.vllm.references import FrozenReferences, References
 
 # A step has room for chunks that are long enough to be expanded.
 EAGER = OURS | {"enforce_eager": True, "max_num_batched_tokens": 320}
-# Traced and cut into pieces, but without Inductor, which would take a minute.
-PIECES = {
-    "mode": 3,
-    "backend": "eager",
-    "pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False},
-}
-COMPILED = {"enforce_eager": False, "compilation_config": PIECES}
+COMPILED = {"enforce_eager": False, "compilation_config": {"mode": 3}}
 LONGEST = 360
 
 
@@ -58,19 +53,17 @@ def test_a_sparse_model_frozen_from_a_bundle(tmp_path, command):
     assert prompts and all(length <= 256 for _, length in prompts)
 
 
-def choose_backends(folder):
-    config = EngineArgs(str(folder), skip_tokenizer_init=True, **OURS).create_engine_config()
-    with set_current_vllm_config(config):
-        kinds = [(576, {"use_mla": True, "use_sparse": True}), (576, {"use_mla": True}), (128, {})]
-        chosen = [get_attn_backend(size, torch.bfloat16, "auto", **it) for size, it in kinds]
-    return [it.__name__ for it in chosen]
-
-
-def test_each_layer_gets_the_backend_of_its_kind(tmp_path):
+def test_each_layer_gets_the_backend_of_its_kind():
     """As where a draft model with ordinary attention is loaded after a latent one."""
-    make_model("deepseek_v3", tmp_path)
-    chosen = in_process("fork", choose_backends, tmp_path).result()
-    assert chosen == ["SparseBackend", "LatentBackend", "PagedBackend"]
+    register()
+    for size, kind, name in [
+        (576, {"use_mla": True, "use_sparse": True}, "SparseBackend"),
+        (576, {"use_mla": True}, "LatentBackend"),
+        (128, {}, "PagedBackend"),
+    ]:
+        layer = AttentionSelectorConfig(size, torch.bfloat16, "auto", None, **kind)
+        path = PosingAsHopper.get_attn_backend_cls(AttentionBackendEnum.CUSTOM, layer)
+        assert path == f"jitcache.integrations.vllm.backend.{name}"
 
 
 def test_a_cache_that_is_refused_at_start_up(tmp_path):
