@@ -133,7 +133,7 @@ def _attention(
         return
     for layer, tp in itertools.product(layers, degrees):
         own = _shard(layer, tp) if layer.cached else layer  # its heads choose no variant
-        yield replace(model, attention=(own,)), engines.layer_refusal(layer, model)
+        yield replace(model, attention=(own,)), engines.layer_refusal(part, layer, model)
 
 
 def _deployments(language: Fields, folder: Path, serving: Serving) -> Iterator[ModelShard]:
