@@ -187,15 +187,22 @@ INLINE bool arrive_last(u32* counter, int expected) {
   return before == expected - 1;
 }
 
+// A thread that acquires the sum then sees all that this one wrote before.
+INLINE void add_and_release(u32* counter, u32 amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+INLINE u32 load_and_acquire(const u32* counter) {
+  u32 now;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+  return now;
+}
+
 // Adds to a counter, and waits until other blocks have brought it to `total`. The caller then sees
 // all that they wrote before. It must wait only for blocks that are running.
 INLINE void add_and_wait(u32* counter, u32 amount, u32 total) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
-  spin_until([&] {
-    u32 now;
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
-    return now == total;
-  });
+  add_and_release(counter, amount);
+  spin_until([&] { return load_and_acquire(counter) == total; });
 }
 
 // Programmatic dependent launch. Both do nothing in an ordinary launch.

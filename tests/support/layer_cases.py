@@ -55,7 +55,7 @@ def make_routing(tokens, experts, top_k, skew=0, device="cuda"):
 
 def make_layer(
     format="plain",
-    tokens=37,
+    tokens=29,
     experts=8,
     top_k=2,
     hidden=416,

@@ -9,6 +9,9 @@
 
 #include "plain.cuh"
 
+#ifndef MMA_TOKENS
+#define MMA_TOKENS 32
+#endif
 namespace jc::gemm {
 
 INLINE constexpr int arranged_place(int channel) {
@@ -26,36 +29,73 @@ struct WidenedFormat : PlainFormat<Input> {
   static constexpr int tile_k = 256;
   static constexpr bool widens_weights = true;
 
-  // A piece is 64 channels of a part. While the tensor cores have one, the next is widened and the
-  // one after it is read.
   template <class C, class Task>
   static INLINE void multiply(Mainloop<C>& loop, Accumulators<C>& acc, Task) {
+    if (loop.tokens <= C::tokens / 2) multiply_first<C::tokens / 2>(loop, acc);
+    else multiply_first<C::tokens>(loop, acc);
+  }
+
+ private:
+  // With few tokens the widening is the limit, and under mma.sync the warps overlap it freely.
+  template <int Tokens, class C>
+  static INLINE void multiply_first(Mainloop<C>& loop, Accumulators<C>& acc) {
+    if constexpr (Tokens <= MMA_TOKENS) multiply_by_warp<Tokens>(loop, acc);
+    else multiply_by_warpgroup<Tokens>(loop, acc);
+  }
+
+  template <int Tokens, class C>
+  static INLINE void multiply_by_warp(Mainloop<C>& loop, Accumulators<C>& acc) {
     const typename Own::template Reader<C> reader(loop.params);
-    const auto read_piece = [&](int number) {
-      const int part = number % 2, block = number / 2 * 4 + lane_id() % 4;
-      Piece<typename Own::Stored> piece;
+#pragma unroll 1
+    for (int step = 0; step < loop.steps; ++step, loop.at.advance()) {
+      loop.shared.ring.wait(loop.at);
+      const auto& x_tile = loop.shared.x[loop.at.stage];
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const int row = part * part_rows + own_row() + 8 * r;
-        piece.codes[r] = loop.shared.w[loop.at.stage].template at<uint2>(row, 8 * block);
+      for (int channel = 0; channel < tile_k; channel += 64) {
+        uint4 x[Tokens / 8][2];  // 8 tokens by 32 channels each
+#pragma unroll
+        for (int i = 0; i < Tokens / 4; ++i) {
+          const int byte = 2 * channel + i % 2 * 64 + lane_id() / 8 * 16;
+          x[i / 2][i % 2] = load_fragment(x_tile.address(i / 2 * 8 + lane_id() % 8, byte));
+        }
+#pragma unroll
+        for (int part = 0; part < C::parts; ++part) {
+          Fragment16x16 w[4];
+          read_piece(loop, reader, part, channel).widen(w);
+#pragma unroll
+          for (int s = 0; s < 4; ++s)
+#pragma unroll
+            for (int n = 0; n < Tokens / 8; ++n) {
+              const uint4 two = x[n][s / 2];
+              mma<Input>(reinterpret_cast<float(&)[4]>(acc[part][4 * n]), w[s],
+                         s % 2 ? uint2{two.z, two.w} : uint2{two.x, two.y});
+            }
+        }
       }
-      piece.scales = reader.read(loop.shared.w_scales[loop.at.stage], part, number / 2 * 64);
-      return piece;
-    };
+      loop.shared.release(loop.at);
+    }
+  }
+
+  // While the tensor cores have one piece, the next is widened and the one after it is read.
+  template <int Tokens, class C>
+  static INLINE void multiply_by_warpgroup(Mainloop<C>& loop, Accumulators<C>& acc) {
+    const typename Own::template Reader<C> reader(loop.params);
 #pragma unroll 1
     for (int step = 0; step < loop.steps; ++step, loop.at.advance()) {
       loop.wait_for_stage();
       const Descriptor x(loop.shared.x[uniform(loop.at.stage)]);
-      auto next = read_piece(0);
+      auto next = read_piece(loop, reader, 0, 0);
 #pragma unroll
       for (int i = 0; i < 4 * C::parts; ++i) {
         const auto piece = next;
-        if (i + 1 < 4 * C::parts) next = read_piece(i + 1);
+        if (i + 1 < 4 * C::parts) next = read_piece(loop, reader, (i + 1) % 2, (i + 1) / 2 * 64);
         Fragment16x16 w[4];
         piece.widen(w);
         wgmma_fence();
 #pragma unroll
-        for (int s = 0; s < 4; ++s) wgmma<Input>(acc[i % 2], w[s], x.columns(i / 2 * 4 + s), true);
+        for (int s = 0; s < 4; ++s)
+          wgmma<Input>(reinterpret_cast<float(&)[Tokens / 2]>(acc[i % 2]), w[s],
+                       x.columns(i / 2 * 4 + s), true);
         wgmma_commit();
         wgmma_wait<1>();
       }
@@ -64,7 +104,19 @@ struct WidenedFormat : PlainFormat<Input> {
     }
   }
 
- private:
+  // A piece is 64 channels of a part.
+  template <class C, class Reader>
+  static INLINE auto read_piece(const Mainloop<C>& loop, const Reader& reader, int part, int channel) {
+    Piece<typename Own::Stored> piece;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = part * part_rows + own_row() + 8 * r, byte = channel / 2 + lane_id() % 4 * 8;
+      piece.codes[r] = loop.shared.w[loop.at.stage].template at<uint2>(row, byte);
+    }
+    piece.scales = reader.read(loop.shared.w_scales[loop.at.stage], part, channel);
+    return piece;
+  }
+
   template <class Stored>
   struct Piece {
     uint2 codes[2];  // 16 channels of each of the thread's two rows
@@ -75,9 +127,6 @@ struct WidenedFormat : PlainFormat<Input> {
 #pragma unroll
       for (int s = 0; s < 4; ++s) {
         const auto two = [&](int r, int late) {
-#ifdef NO_WIDEN
-          return s < 2 ? codes[r].x : codes[r].y;
-#endif
           return factors.pair(s < 2 ? codes[r].x : codes[r].y, s % 2 * 2 + late, r);
         };
         w[s] = {two(0, 0), two(1, 0), two(0, 1), two(1, 1)};

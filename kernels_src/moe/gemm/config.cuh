@@ -41,6 +41,7 @@ struct Config {
   static constexpr int tokens = Tokens;
   static constexpr int parts = gated || Format::widens_weights || !tokens_on_n ? 2 : 1;
   static constexpr int out_parts = gated ? 1 : parts;
+  static constexpr int tile_features = out_parts * part_rows;
   static constexpr int part_acc = (tokens_on_n ? tokens : part_rows) / 2;  // of one thread
   static constexpr int own_tokens = tokens_on_n ? part_acc / 2 : 2;        // that they belong to
   static constexpr int own_features = tokens_on_n ? 2 : part_acc / 2;
@@ -58,11 +59,8 @@ struct Config {
 
   static constexpr int stage_bytes =
       sizeof(XTile) + sizeof(WTile) + Format::widens_weights * sizeof(typename Format::WScales);
-#ifndef RING
-#define RING 160
-#endif
   static constexpr int ring_bytes =
-      (Format::widens_weights ? 216 : tokens_on_n && tokens <= 64 ? RING : 200) * 1024;
+      (Format::widens_weights ? 216 : tokens_on_n && tokens <= 64 ? 160 : 200) * 1024;
   static constexpr int stages = clamp(ring_bytes / stage_bytes, 2, 8);
 
   static_assert(tokens_on_n || tokens == 2 * warpgroup_rows, "M is two warpgroups' rows");

@@ -12,7 +12,7 @@ template <class C>
 INLINE void consume(const Params& params, Shared<C>& shared, int warp) {
   Mainloop<C> mainloop(params, shared, warp / 4);
   TileStore<C> store(params, shared.out[C::tokens_on_n ? 0 : warp]);
-  wait_for_previous_kernel();
+  if (!awaits_rows<C>(params)) wait_for_previous_kernel();
   let_next_kernel_start();
   for (typename Shared<C>::WorkCursor at;; at.advance()) {
     const WorkTile work = shared.take_work(at);
@@ -25,9 +25,13 @@ INLINE void consume(const Params& params, Shared<C>& shared, int warp) {
       const Epilogue<C> epilogue(params, shared, work, warp);
       Accumulators<C> acc;
       mainloop.multiply(acc, [&] { store.send_one(); });
+      TRACE(4);
       if constexpr (C::splits_k)
         if (work.splits > 1 && !join_splits<C>(params, work, acc)) continue;
+      TRACE(5);
       epilogue.finish(acc, store);
+      announce_rows<C>(params, work);
+      TRACE(6);
     }
   }
   store.close();
@@ -40,6 +44,7 @@ __global__ void __launch_bounds__(C::threads, 1) grouped(const __grid_constant__
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
   const int warp = warp_id();
 
+  TRACE(0);
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == warp_size) params.w_map.prefetch();
   if (threadIdx.x == 2 * warp_size && !C::routed) params.x_map.prefetch();

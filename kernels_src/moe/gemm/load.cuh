@@ -1,8 +1,12 @@
 // The producer warps. One thread drives TMA; all of them gather routed rows and block scales.
 #pragma once
 
+#include "handoff.cuh"
 #include "schedule.cuh"
 
+#ifndef KEEP
+#define KEEP 0
+#endif
 namespace jc::gemm {
 
 template <class C>
@@ -21,17 +25,30 @@ class Producer {
   INLINE Producer(const Params& params, Shared<C>& shared) : params(params), shared(shared) {}
 
   INLINE void run() {
-    bool must_wait = params.only_x_is_recent;
-    if (!must_wait) join_chain();
+    if (!awaits_rows<C>(params)) wait_for_previous_kernel();
+    let_next_kernel_start();
+    TRACE(1);
+    if (params.bands) warm_lists();
     Schedule<C> schedule(params);
-    for (typename Shared<C>::WorkCursor work_at;; work_at.advance()) {
-      if (leads()) publish(schedule.current(), work_at);
+    RowWaiter rows;
+    bool is_first = true;
+    for (typename Shared<C>::WorkCursor work_at;; work_at.advance(), is_first = false) {
+      if (leads()) {
+        const WorkTile next = schedule.current();
+        if (is_first) TRACE(2);
+        if (awaits_rows<C>(params) && next.expert >= 0) {
+          if (is_first) prefetch_weights(next);
+          rows.wait(params, next.row_tile);
+        }
+        publish(next, work_at);
+      }
       const WorkTile work = shared.take_work(work_at);
-      if (must_wait) wait_for_tokens(work);
-      must_wait = false;
       if (work.expert < 0) break;
+      if (is_first) TRACE(3);
       load(work, schedule);
     }
+    // The next kernel takes this one's end to mean the previous one's too.
+    if (awaits_rows<C>(params)) wait_for_previous_kernel();
     // The other block of a pair arrives at this one's barriers, so this one must not exit first.
     if constexpr (C::paired)
       for (int left = C::stages; left--;) shared.ring.acquire(at.next());
@@ -51,21 +68,25 @@ class Producer {
     __syncwarp();
   }
 
-  // While the previous kernel's last blocks finish, this one's first weights keep memory busy.
-  INLINE void wait_for_tokens(const WorkTile& work) const {
-    const int step = work.first_step + thread() / C::parts, part = thread() % C::parts;
-#ifndef NO_PREFETCH
-    if (work.expert >= 0 && thread() < C::stages * C::parts && step < work.stop_step)
-      params.w_map.prefetch_box(128 * step, first_feature_of<C>(work, part),
-                                half_of<C>(params, part), work.expert);
-#endif
-    __syncwarp();
-    join_chain();
+  // A block's first tile takes three loads, each from an address that the last one gives. With
+  // few tokens these bring all of them into L1 at once.
+  INLINE void warm_lists() const {
+    touch(&params.bands[min(2 * thread(), params.max_row_tiles - 1)].expert);
+    if constexpr (C::routed) touch(params.route_map + min(8 * thread(), params.rows - 1));
   }
 
-  static INLINE void join_chain() {
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+  static INLINE void touch(const int* address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  }
+
+  // They can be on their way while the rows are still being made.
+  INLINE void prefetch_weights(const WorkTile& work) const {
+    const int step = work.first_step + thread() / C::parts, part = thread() % C::parts;
+#ifndef NO_PREFETCH
+    if (step < work.stop_step && thread() < C::stages * C::parts)
+      params.w_map.prefetch_box(128 * step, first_feature_of<C>(work, part), 0, work.expert);
+#endif
+    __syncwarp();
   }
 
   // The row of X behind a row of the tile; -1 for none. Padding's routes are never read.
@@ -118,7 +139,7 @@ class Producer {
       params.w_map.load_to_pair(w(part), full, 128 * step, first_feature_of<C>(work, part),
                                 half_of<C>(params, part), work.expert);
     } else {
-      const u64 policy = C::splits_k ? evict_first() : evict_normal();
+      const u64 policy = C::splits_k && !KEEP ? evict_first() : evict_normal();
 #pragma unroll
       for (int part = 0; part < C::parts; ++part)
         params.w_map.load(w(part), full, policy, 128 * step, first_feature_of<C>(work, part),

@@ -3,11 +3,8 @@
 
 #include "tile.cuh"
 
-#ifndef X_IN_REGS
-#define X_IN_REGS 0
-#endif
-#ifndef ORDERED
-#define ORDERED 0
+#ifndef ROTATED
+#define ROTATED 1
 #endif
 namespace jc::gemm {
 
@@ -32,6 +29,7 @@ class Mainloop {
 
   INLINE void begin(const WorkTile& work) {
     steps = C::splits_k ? uniform(work.stop_step - work.first_step) : ceil_div(params.k, C::tile_k);
+    if constexpr (C::Format::widens_weights) tokens = uniform(work.stop_row - work.first_row);
   }
 
   // With 16-bit inputs, `overlapped` is called while each step's wgmmas run.
@@ -95,53 +93,55 @@ class Mainloop {
   // and then scaled into a float32 total. The next stage's scales are read while the last part's
   // wgmmas run, so that the next ones need not wait. With the tokens on N memory is the limit, and
   // there the stage is released first.
-  INLINE void load_x(Fragment16x16 (&x)[4]) const {
-    const int row = threadIdx.x / warp_size * 16 + lane_id() % 16;
-    const u32 first = opaque(shared.x[at.stage].address(row, lane_id() / 16 * 16));
-#pragma unroll
-    for (int s = 0; s < 4; ++s) x[s] = load_fragment(first ^ 32 * s);
-  }
-
   INLINE void multiply_e4m3_on_m(Accumulators<C>& acc) {
-    StageScales<C> next = wait_for_scales();
-    Fragment16x16 x[4];
-    if (X_IN_REGS) load_x(x);
-    const int group = first_m / 64;
-    if (ORDERED && group) named_arrive(2, 256);
+    Part block;
+    const auto issue = [&](int part) {
+      wgmma_fence();
+      start(block, part, false);
+      wgmma_commit();
+    };
+    const auto promote = [&](int part, const StageScales<C>& scales) {
+      const float factors[] = {scales.x[0] * scales.w[part], scales.x[1] * scales.w[part]};
+      wgmma_wait<0>(block);
+#pragma unroll
+      for (int i = 0; i < C::part_acc; ++i) acc[part][i] += factors[row_half_of(i)] * block[i];
+    };
+    StageScales<C> scales = wait_for_scales();
+    issue(0);
+#if ROTATED == 1
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const StageScales<C> scales = next;
-#pragma unroll
-      for (int part = 0; part < C::parts; ++part) {
-        const bool last = part == C::parts - 1;
-        Part block;
-        if (ORDERED) named_sync(2 + group, 256);
-        wgmma_fence();
-        if constexpr (X_IN_REGS) {
-          const Descriptor w(shared.w[at.stage], part * part_rows);
-#pragma unroll
-          for (int s = 0; s < 4; ++s) wgmma<Input>(block, x[s], w.columns(s), s);
-        } else {
-          start(block, part, false);
-        }
-        wgmma_commit();
-        if (ORDERED) named_arrive(3 - group, 256);
-        const auto used = last ? at.next() : at;
-        const bool reads = last && step + 1 < steps;
-        if (reads) next = wait_for_scales();
-        wgmma_wait<0>(block);
-        if (last && X_IN_REGS) load_x(x);
-        if (last) shared.release(used);
-#pragma unroll
-        for (int i = 0; i < C::part_acc; ++i)
-          acc[part][i] += scales.x[own_token_of<C>(i)] * scales.w[part] * block[i];
-      }
+    for (int step = 1; step < steps; ++step) {
+      promote(0, scales);
+      issue(1);
+      const auto used = at.next();
+      const StageScales<C> next = wait_for_scales();
+      promote(1, scales);
+      issue(0);
+      shared.release(used);
+      scales = next;
     }
-    if (ORDERED && !group) named_sync(2, 256);
+    promote(0, scales);
+#else
+    promote(0, scales);
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step) {
+      issue(1);
+      const auto used = at.next();
+      const StageScales<C> next = wait_for_scales();
+      promote(1, scales);
+      issue(0);
+      shared.release(used);
+      scales = next;
+      promote(0, scales);
+    }
+#endif
+    issue(1);
+    promote(1, scales);
+    shared.release(at.next());
   }
 
   INLINE void multiply_e4m3(Accumulators<C>& acc) {
-    if constexpr (!C::tokens_on_n && (X_IN_REGS || ORDERED)) return multiply_e4m3_on_m(acc);
+    if constexpr (!C::tokens_on_n && ROTATED) return multiply_e4m3_on_m(acc);
     StageScales<C> next = wait_for_scales();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
@@ -174,7 +174,7 @@ class Mainloop {
   const Params& params;
   Shared<C>& shared;
   const int first_m;
-  int steps;
+  int steps, tokens;
   typename Shared<C>::Cursor at;
 };
 

@@ -21,7 +21,7 @@ INLINE bool join_splits(const Params& params, const WorkTile& work, Accumulators
   for (int i = 0; i < fours; ++i)
     if (has_tokens(i)) place(work.slot, i) = {own[4 * i], own[4 * i + 1], own[4 * i + 2], own[4 * i + 3]};
 
-  const int tile = work.slot / work.splits;
+  const int tile = small_quotient(work.slot, work.splits);
   ConsumerBarrier::sync();
   const bool last = threadIdx.x == 0 && arrive_last(params.counters + 1 + tile, work.splits);
   if (!ConsumerBarrier::sync_any(last)) return false;

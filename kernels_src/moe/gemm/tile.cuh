@@ -4,6 +4,11 @@
 #include "../../common/wgmma.cuh"
 #include "params.cuh"
 
+#ifdef TRACING
+#define TRACE(i) if (threadIdx.x % 256 == 0) { u64 t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); ((u64*)params.w_global[1].on_device)[blockIdx.x * 8 + i] = t; }
+#else
+#define TRACE(i)
+#endif
 namespace jc::gemm {
 
 // A tile is some tokens times one or two parts of 128 rows of W. Gated, the second is the gate.
@@ -17,7 +22,11 @@ struct alignas(16) WorkTile {
 
   // Its share of K. Where `splits` blocks share a tile, `slot` numbers the shares of all such tiles.
   int first_step, stop_step, splits, slot;
+  int row_tile;
 };
+
+// a / b for an a under 2^20, in a fraction of an integer division's time.
+INLINE int small_quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
 
 // Which half of W a part comes from, and the first of its features.
 template <class C>

@@ -9,6 +9,10 @@ namespace jc::moe {
 
 enum TokenForm { plain, quantized, arranged };
 
+// The threads of a block that take tokens. Arranging is slow for one SM, so more blocks share it.
+template <TokenForm Form>
+constexpr int token_threads = Form == arranged ? 256 : sort_threads;
+
 struct DispatchParams {
   SortParams sort;
   gemm::ArrangeParams tokens;  // `out` is dense
@@ -37,11 +41,12 @@ __global__ void __launch_bounds__(sort_threads, Form == quantized ? 2 : 1)
 dispatch(const __grid_constant__ DispatchParams params) {
   __shared__ Sort sort;
   const int token_block = int(blockIdx.x) - ceil_div(params.sort.routing.pairs, sort_threads);
+  let_next_kernel_start();  // it reads nothing before its own wait
   if (token_block < 0) sort.clear();
+  else if (threadIdx.x >= token_threads<Form>) return;
   wait_for_previous_kernel();
-  let_next_kernel_start();
 
-  const u32 index = token_block * sort_threads + threadIdx.x;
+  const u32 index = token_block * token_threads<Form> + threadIdx.x;
   if (token_block < 0) sort.run<T>(params.sort);
   else if constexpr (Form == quantized) quantize_channels<T>(params, index);
   else if constexpr (Form == arranged) gemm::arrange_channels<T, false>(params.tokens, index);

@@ -10,20 +10,18 @@ from support.pairwise import pairwise
 pytestmark = pytest.mark.gpu
 
 FAMILIES = pytest.mark.parametrize("format", ["plain", "block_fp8", "mxfp4"])
-TILES = [1, 50, 150, 500, 1500]  # tokens that reach each tile, with 8 experts and 2 for a token
 
 
-@pytest.mark.parametrize("tokens", TILES)
-@pytest.mark.parametrize("format", FORMATS)
-def test_formats_and_tiles(format, tokens):
+@pytest.mark.parametrize("tokens", [1, 32, 50, 96, 150, 500, 1500])  # which reach each tile
+@FAMILIES
+def test_tiles(format, tokens):
     run(make_layer(format, tokens))
 
 
 SWEEP = {
     "format": FORMATS,
-    "tokens": [3, 150, 700],
-    "dtype": [torch.bfloat16, torch.half],
-    "activation": ["silu", "gelu_tanh", "relu2", "gpt_oss"],
+    "tokens": [3, 30, 700],
+    "activation": ["silu", "gelu_tanh", "gpt_oss"],
     "gate": [None, "first", "second", "alternating"],
     "inner": [96, 384],
     "biases": [False, True],
@@ -34,24 +32,27 @@ SWEEP = {
 
 
 def allowed(row):
-    if row["activation"] == "relu2":
-        suits_blocks = True
-        if row["gate"]:
-            return False
-    else:
-        alternates = row["gate"] == "alternating" or (row["activation"], row["gate"]) == (
-            "gpt_oss",
-            None,
-        )
-        suits_blocks = row["inner"] % 128 == 0 and not alternates
-    if row["format"] == "block_fp8":
-        return suits_blocks
-    return (row["format"], row["dtype"]) != ("mxfp4", torch.half)
+    alternates = row["gate"] == "alternating" or (
+        row["activation"] == "gpt_oss" and not row["gate"]
+    )
+    return row["format"] != "block_fp8" or (row["inner"] % 128 == 0 and not alternates)
 
 
 @pytest.mark.parametrize("row", pairwise(SWEEP, allowed))
 def test_in_pairs(row):
     run(make_layer(**row))
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens"), [("plain", 9), ("plain", 700), ("channel_fp8", 700), ("nvfp4", 9)]
+)
+def test_squared_relu(format, tokens):
+    run(make_layer(format, tokens, inner=288, activation="relu2", biases=True))
+
+
+@pytest.mark.parametrize("format", ["plain", "block_fp8", "nvfp4", "int4_zero_points"])
+def test_float16(format):
+    run(make_layer(format, dtype=torch.half, biases=True))
 
 
 @pytest.mark.parametrize("group", [64, 128])
@@ -73,7 +74,7 @@ def test_gpt_oss_sizes(tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 9, 60, 130])
-@pytest.mark.parametrize("format", ["plain", "block_fp8", "int4"])
+@FAMILIES
 def test_tiles_that_are_split_along_k_repeat_bit_for_bit(format, tokens):
     arguments = make_layer(format, tokens, hidden=4128, inner=2304)
     out = run(arguments)
@@ -136,7 +137,7 @@ def test_a_nan_stays_in_its_token(format):
 @FAMILIES
 def test_strided_tokens_and_output(format):
     arguments = make_layer(format)
-    whole = torch.full((37, 1000), 7, dtype=torch.bfloat16, device="cuda")
+    whole = torch.full((29, 1000), 7, dtype=torch.bfloat16, device="cuda")
     arguments["x"] = whole[:, 8:424].copy_(arguments["x"])
     check(arguments, ops.moe(**arguments, out=whole[:, 432:848]))
     assert (whole[:, 424:432] == 7).all() and (whole[:, 848:] == 7).all()

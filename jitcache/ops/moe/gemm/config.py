@@ -29,6 +29,7 @@ GEMM = ShippedKernel(
         "block": f"{_CONFIG}::threads",
         "smem": f"sizeof(jc::gemm::Shared<{_CONFIG}>)",
         "pair": f"{_CONFIG}::cluster",
+        "tile_features": f"{_CONFIG}::tile_features",
     },
 )
 
@@ -56,6 +57,8 @@ def candidates(problem: Problem, arch: str) -> list[Build]:
     out_dtype = dtype_among("the output's dtype", out_dtype, *DTYPES_16BIT, "float32", E4M3)
 
     tiles = _tiles(weights, str(problem.get("orientation") or "auto"))
+    if not problem.get("paired", True):
+        tiles = [it for it in tiles if "Paired" not in it.features]
     best = next(
         (it for it in tiles[:-1] if problem.get("mean_tokens", 0) <= it.max_mean), tiles[-1]
     )

@@ -14,7 +14,7 @@ from ..formats import format_of
 from ..formats.block_fp8 import BlockFp8
 from ..formats.plain import values_of
 from ..scales import expert_scale_fields
-from .projection import Projection
+from .projection import MAX_SPLIT_TOKENS, Projection, partial_sum_bytes
 
 _MAX_ROWS = 2**25
 
@@ -67,6 +67,8 @@ def plan_gemm(call: Call) -> None:
     call.load(build)
     if rows and features:
         tokens = weights.prepare_tokens(call, call.x)
+        scratch = call.scratch(partial_sum_bytes(call, MAX_SPLIT_TOKENS), call.sm_count)
+        fields["partial_sums"], fields["counters"] = scratch
         result = BlockFp8(out, *out_scales) if out_scales else out
         projection.launch(
             call, build, tokens, result, call.route_map, token_tile=call.token_tile, **fields

@@ -17,7 +17,12 @@ OUT_TILE_ROWS = 16  # that a warp stores through TMA
 
 _MAX_SPLITS = 8
 _MIN_SPLIT_STEPS = 4  # a shorter share of K saves less than joining the sums costs
-_PARTIAL_SUM_BYTES = 2 * PART_ROWS * 64 * 4  # of one block, in the largest tile that is split
+MAX_SPLIT_TOKENS = 64
+
+
+def partial_sum_bytes(call: Call, tokens: int) -> int:
+    """Return the room that split-K needs, in tiles of this many tokens. Each SM has a counter too."""
+    return call.sm_count * 2 * PART_ROWS * tokens * 4 if tokens <= MAX_SPLIT_TOKENS else 0
 
 
 class Projection:
@@ -40,6 +45,9 @@ class Projection:
         values.require(self._row_bytes % 16 == 0, "have rows that are a multiple of 16 bytes")
         values.require_aligned_rows()
 
+    def tiles_across(self, call: Call, build: Build) -> int:
+        return ceil_div(self.halves.features, call.load(build).constants["tile_features"])
+
     def launch(
         self, call: Call, build: Build, x: Any, out: Any, route_map: Spec | None, **fields: Any
     ) -> None:
@@ -48,7 +56,6 @@ class Projection:
         tokens, result = values_of(x), values_of(out)
         by_tma = not has_tokens_on_n(build) and _suits_tma(result)
         w_view = self.halves.view(_as_bytes(self._values))
-        partial_sums, counters = call.scratch(call.sm_count * _PARTIAL_SUM_BYTES, call.sm_count)
         steps = ceil_div(int(self._row_bytes), 128)
         own = {
             "x_map": None if route_map else call.tensor_map(tokens, build.params["tokens"], 128),
@@ -66,8 +73,7 @@ class Projection:
             "stores_by_tma": by_tma,
             "experts": self.experts,
             "activation": ACTIVATIONS.index("silu" if self.halves.gate else "identity"),
-            "partial_sums": partial_sums,
-            "counters": counters,
+            "tiles_across": self.tiles_across(call, build),
             "max_splits": min(max(steps // _MIN_SPLIT_STEPS, 1), _MAX_SPLITS),
             **dict.fromkeys(("scale", "gate_scale", "x_global"), one),
             **_scale_fields("x", x),

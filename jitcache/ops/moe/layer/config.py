@@ -14,7 +14,10 @@ DISPATCH = ShippedKernel(
     "jc::moe::dispatch<{dtype}, jc::moe::{token_form}>",
     HOPPER,
     name="moe_dispatch",
-    constants={"block": "jc::moe::sort_threads"},
+    constants={
+        "block": "jc::moe::sort_threads",
+        "token_threads": "jc::moe::token_threads<jc::moe::{token_form}>",
+    },
 )
 
 COMBINE = ShippedKernel(
@@ -43,6 +46,7 @@ def stages(problem: Problem, arch: str) -> Stages:
     require_known([activation], ACTIVATIONS[1:], "activation")
     inner, _ = weights.model_dtypes(dtype)
     shared = {"dtype": inner, "format": weights.name, "mean_tokens": problem.get("mean_tokens", 0)}
+    shared["paired"] = False  # a router's counts are uneven, so many pairs would be half idle
     up = {"Routed"} if activation == "relu2" else {"Routed", "Gated"}
     return Stages(
         [Build(DISPATCH, {"dtype": dtype, "token_form": weights.token_form})],

@@ -10,7 +10,7 @@ from ..formats.block_fp8 import BLOCK, BlockFp8
 from ..formats.plain import values_of
 from ..formats.widened import ARRANGED_CHANNELS, arrange_fields
 from ..gemm.config import has_tokens_on_n
-from ..gemm.projection import OUT_TILE_ROWS
+from ..gemm.projection import OUT_TILE_ROWS, partial_sum_bytes
 from ..gemm.table import ACTIVATIONS
 from . import config
 from .checks import Layer, check_layer
@@ -18,6 +18,7 @@ from .table import COMBINE_PARAMS, DISPATCH_PARAMS
 from .workspace import Workspace, take_rows
 
 MAX_PASS_PAIRS = 65536  # of a token and an expert. It bounds the temporary memory.
+_CONSUMER_WARPS = 8
 
 
 def plan_layer(call: Call) -> None:
@@ -51,7 +52,13 @@ class _Passes:
         self._token_tile = 1 if has_tokens_on_n(self._builds.up[0]) else OUT_TILE_ROWS
         rows = pairs + minimum(experts, pairs) * (self._token_tile - 1)
         form, dtype, hidden, space = layer.format.token_form, call.x.dtype, layer.up.k, Workspace()
-        self._counts = space.tensor("int32", experts)
+        height = self._builds.up[0].params["tokens"]
+        self._max_row_tiles = pairs // height + minimum(experts, pairs)
+        self._row_tiles = space.tensor("int32", 1)
+        self._bands = space.tensor("int32", self._max_row_tiles, 4)
+        # Each projection's own, and then one for each row tile.
+        self._counters = space.tensor("int32", 2 * call.sm_count + self._max_row_tiles)
+        self._partial_sums = space.tensor("uint8", 2, partial_sum_bytes(call, height))
         self._row_of_pair = space.tensor("int32", pairs)
         self._route_map = space.tensor("int32", rows)
         self._row_weights = space.tensor("float32", rows) if call.weight_on_input else None
@@ -91,7 +98,11 @@ class _Passes:
             DISPATCH_PARAMS,
             sort={
                 "routing": routing,
-                "counts": self._counts,
+                "bands": self._bands,
+                "row_tiles": self._row_tiles,
+                "counters": self._counters,
+                "counter_count": self._counters.shape[0],
+                "tile_height": self._builds.up[0].params["tokens"],
                 "route_map": self._route_map,
                 "row_weights": self._row_weights,
                 "token_tile": self._token_tile,
@@ -100,31 +111,41 @@ class _Passes:
             scales=tokens.scales if isinstance(tokens, BlockFp8) else None,
         )
         kernel = call.load(self._builds.dispatch[0])
-        block = kernel.constants["block"]
-        blocks = ceil_div(routing["pairs"], block) + ceil_div(count * threads, block)
-        call.launch(kernel, params, grid=blocks)
+        sorting = ceil_div(routing["pairs"], kernel.constants["block"])
+        converting = ceil_div(count * threads, kernel.constants["token_threads"])
+        call.launch(kernel, params, grid=sorting + converting)
         return tokens
 
     def _project(self, tokens: Any) -> None:
         call, layer = self._call, self._layer
+        up, down = self._builds.up[0], self._builds.down[0]
+        handoff = self._counters.advance(0, 2 * call.sm_count) if has_tokens_on_n(up) else None
         shared = {
-            "sizes": self._counts,
+            "bands": self._bands,
+            "row_tiles": self._row_tiles,
+            "max_row_tiles": self._max_row_tiles,
             "token_tile": self._token_tile,
             "owns_padding": True,
             "bias_is_f16": call.x.dtype == "float16",
         }
         layer.up.launch(
-            *(call, self._builds.up[0], tokens, self._inner, self._route_map),
+            *(call, up, tokens, self._inner, self._route_map),
             bias=call.up_bias,
             row_weights=self._row_weights,
             activation=ACTIVATIONS.index(layer.problem["activation"]),
             arranges_output=layer.format.token_form == "arranged",
+            partial_sums=self._partial_sums,
+            counters=self._counters,
+            stored_warps=handoff,
             **shared,
         )
         layer.down.launch(
-            *(call, self._builds.down[0], self._inner, self._rows, None),
+            *(call, down, self._inner, self._rows, None),
             bias=call.down_bias,
-            only_x_is_recent=True,
+            partial_sums=self._partial_sums.advance(0, 1),
+            counters=self._counters.advance(0, call.sm_count),
+            awaited_warps=handoff,
+            warps_of_row_tile=layer.up.tiles_across(call, up) * _CONSUMER_WARPS,
             **shared,
         )
 

@@ -13,8 +13,8 @@ ROUTING = Layout(
 SORT_PARAMS = Layout(
     "jc::moe::SortParams",
     routing=ROUTING,
-    **dict.fromkeys(("counts", "route_map", "row_weights"), "pointer"),
-    token_tile="int32",
+    **dict.fromkeys(("route_map", "row_weights", "bands", "row_tiles", "counters"), "pointer"),
+    **dict.fromkeys(("counter_count", "token_tile", "tile_height"), "int32"),
 )
 
 DISPATCH_PARAMS = Layout(
