@@ -1,12 +1,12 @@
 """Halves: where a gated W has its gate's rows, and where the others."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from ..host.specs import Spec
 
 
-class Halves(NamedTuple):
+@dataclass(frozen=True)
+class Halves:
     """Row `half * half_step + feature * feature_step` of an expert's W gives a feature."""
 
     gate: str | None  # "first", "second" or "alternating"; with None, W is all one half

@@ -34,5 +34,5 @@ class ChannelFp8Format(ScaledTokensFormat):
         return super().check_weights(w, dtype, halves)
 
     def fields(self, call: Call, w: Any, halves: Halves) -> dict[str, Any]:
-        expert, row, *_ = (*w.scales.strides, 0)
+        expert, row = w.scales.strides[0], w.scales.strides[1] if w.scales.rank == 2 else 0
         return {"w_scales": w.scales, "w_scales_expert_stride": expert, "w_scales_row_stride": row}

@@ -37,7 +37,7 @@ ARRANGE_PARAMS = Layout(
 class WidenedFormat(PlainFormat):
     """The tokens are 16-bit floats."""
 
-    dtypes = DTYPES_16BIT
+    dtypes: tuple[str, ...] = DTYPES_16BIT
     token_form = "arranged"
     widens_weights = True
     l2_promotion = 128

@@ -69,7 +69,7 @@ def plan_gemm(call: Call) -> None:
         tokens = weights.prepare_tokens(call, call.x)
         scratch = call.scratch(partial_sum_bytes(call, MAX_SPLIT_TOKENS), call.sm_count)
         fields["partial_sums"], fields["counters"] = scratch
-        result = BlockFp8(out, *out_scales) if out_scales else out
+        result = BlockFp8._make((out, *out_scales)) if out_scales else out
         projection.launch(
             call, build, tokens, result, call.route_map, token_tile=call.token_tile, **fields
         )

@@ -21,7 +21,7 @@ MAX_SPLIT_TOKENS = 64
 
 
 def partial_sum_bytes(call: Call, tokens: int) -> int:
-    """Return the room that split-K needs, in tiles of this many tokens. Each SM has a counter too."""
+    """Return the room that split-K needs for tiles of this many tokens, beside its counters."""
     return call.sm_count * 2 * PART_ROWS * tokens * 4 if tokens <= MAX_SPLIT_TOKENS else 0
 
 
