@@ -22,7 +22,7 @@ class PromptGroup(NamedTuple):
 
     queries: slice  # among those of the step's prompts
     pages: torch.Tensor  # of one request after the other
-    lengths: dict[str, torch.Tensor]  # as `prefill_attention` takes them
+    lengths: dict[str, Any]  # as `prefill_attention` takes them
     heads_at_once: int
 
 

@@ -59,7 +59,7 @@ class JitcacheSparseAttention(JitcacheLatentAttention):
         self,
         *,
         indexer: Any,
-        topk_indices_buffer: torch.Tensor | None,
+        topk_indices_buffer: Any,
         index_group_builder: Any = None,
         **others: Any,
     ) -> None:
