@@ -46,7 +46,17 @@ def test_compiled_with_an_fp8_cache_and_multi_token_prediction(tmp_path):
 def test_a_sparse_model_frozen_from_a_bundle(tmp_path, command):
     model = make_model("glm_moe_dsa", tmp_path, index_topk=256)
     choose_in_transformers(model)
-    command("prebuild", "--model", tmp_path, "--kv-dtype", "fp8_ds_mla", "--bundle", "model.bundle")
+    command(
+        "prebuild",
+        "--model",
+        tmp_path,
+        "--engine",
+        "vllm",
+        "--kv-dtype",
+        "fp8_ds_mla",
+        "--bundle",
+        "model.bundle",
+    )
     options = {"kv_cache_dtype": "fp8_ds_mla"}
     served, prompts = in_process("fork", serve_with_references, tmp_path, **options).result()
     assert_served_well(model, served, options)
