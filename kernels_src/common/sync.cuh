@@ -46,6 +46,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Keeps the phase open for these bytes too, and is no arrival itself.
+  INLINE void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
   // Arrives once all that this thread began with `copy_async` has landed.
   INLINE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");

@@ -6,15 +6,16 @@ from jitcache import ops
 from support import moe_reference
 from support.decode_cases import E4M3
 from support.decode_reference import assert_accurate
+from support.gemm_cases import real
 
 FORMATS = ["plain", "block_fp8", "channel_fp8", "nvfp4", "mxfp4", "int4", "int4_zero_points"]
 
-# Against a reference that quantises the activations too. A sum that differs in its last bits may
-# round to the next e4m3 value, which is up to an eighth away.
-FP8_ROW_ERROR = 0.04
+# Rounding the inner activations to e4m3 costs a row about 2.2%, and at worst under 4%. A reference
+# that rounds them too is far nearer in most rows, but no nearer in those where a rounding flips.
+FP8_ROW_ERROR, FP8_MEDIAN_ERROR = 0.05, 0.01
 
 
-def make_weights(name, experts, rows, k, dtype=torch.bfloat16, device="cuda", group=32, halves=1):
+def make_weights(name, experts, rows, k, dtype=torch.bfloat16, device="cuda", group=32, blocks=1):
     """Each row's norm is about 1, and every scale differs from its neighbours."""
 
     def scales(*shape, unit):
@@ -33,9 +34,9 @@ def make_weights(name, experts, rows, k, dtype=torch.bfloat16, device="cuda", gr
         case "channel_fp8":
             return ops.ChannelFp8(normal.to(E4M3), scales(rows, unit=1))
         case "nvfp4":
-            blocks = (1 + 30 * torch.rand(experts, rows, k // 16, device=device)).to(E4M3)
-            whole = scales(halves, unit=0.02).squeeze(1)
-            return ops.Nvfp4.from_modelopt(integers(256, k // 2), blocks, weight_scale_2=whole)
+            steps = (1 + 30 * torch.rand(experts, rows, k // 16, device=device)).to(E4M3)
+            whole = scales(blocks, unit=0.02).squeeze(1)
+            return ops.Nvfp4.from_modelopt(integers(256, k // 2), steps, weight_scale_2=whole)
         case "mxfp4":
             exponents = integers(3, k // 32) + (124 - k.bit_length() // 2)
             return ops.Mxfp4.from_checkpoint(integers(256, k // 32, 16), exponents)
@@ -72,9 +73,11 @@ def make_layer(
     torch.manual_seed(0)
     halves = 1 if options.get("activation") == "relu2" else 2
     spread = 4 if options.get("activation") == "gpt_oss" else 1  # to reach its limit
+    gate = options.get("gate", "alternating" if options.get("activation") == "gpt_oss" else "first")
+    blocks = 1 if gate == "alternating" else halves  # of rows, with a global scale each
     arguments = {
         "x": spread * torch.randn(tokens, hidden, device=device).to(dtype),
-        "w_up": make_weights(format, experts, halves * inner, hidden, dtype, device, group, halves),
+        "w_up": make_weights(format, experts, halves * inner, hidden, dtype, device, group, blocks),
         "w_down": make_weights(format, experts, hidden, inner, dtype, device, group),
     }
     routed = len(options["expert_map"]) if "expert_map" in options else experts
@@ -87,8 +90,13 @@ def make_layer(
 def check(arguments, out):
     arguments = {name: it for name, it in arguments.items() if name != "pdl"}
     if isinstance(arguments["w_up"], ops.BlockFp8 | ops.ChannelFp8):
-        exact = moe_reference.moe(**arguments, rounding=moe_reference.through_fp8)
-        assert ((out - exact).norm(dim=1) <= FP8_ROW_ERROR * exact.norm(dim=1)).all()
+        arguments["x"] = real(ops.quantize_fp8(arguments["x"]))
+        exact = moe_reference.moe(**arguments)
+        rounded = moe_reference.moe(**arguments, rounding=moe_reference.through_fp8)
+        norms = exact.norm(dim=1).clamp(min=1e-30)
+        worst, median = (((out - it).norm(dim=1) / norms) for it in (exact, rounded))
+        assert worst.max() <= FP8_ROW_ERROR, f"a row's error is {worst.max():.3f}"
+        assert median.median() <= FP8_MEDIAN_ERROR, f"the median error is {median.median():.3f}"
     else:
         plain = moe_reference.moe(**arguments, dtype=arguments["x"].dtype)
         assert_accurate(out, moe_reference.moe(**arguments), plain)

@@ -11,14 +11,15 @@ struct ScaledTokensFormat : PlainFormat<Input> {
   static_assert(same_type<Input, e4m3>, "block scales go with e4m3");
   static constexpr bool block_scales = true;
 
-  // All producer threads call this for each stage. `source` is the thread's row of X, or -1.
-  template <class C, class Scales>
-  static INLINE void copy_scales(const Params& params, Scales& scales, const WorkTile&, int source,
-                                 int step) {
-    const int thread = threadIdx.x % warpgroup_threads;
+  // All producer threads call this for each stage. `sources` are the thread's rows of X, or -1.
+  template <class C, class Scales, int Count>
+  static INLINE void copy_scales(const Params& params, Scales& scales, const WorkTile&,
+                                 const int (&sources)[Count], int step) {
     const float* of_step = params.x_scales + step * params.x_scales_stride;
-    if (thread < C::tokens)
-      copy_float_async(scales.x[thread], source < 0 ? nullptr : of_step + source);
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      if (const int token = i * C::producer_threads + producer_thread(); token < C::tokens)
+        copy_float_async(scales.x[token], sources[i] < 0 ? nullptr : of_step + sources[i]);
   }
 
   template <class C>
@@ -34,12 +35,12 @@ template <class Input>
 struct BlockFp8Format : ScaledTokensFormat<Input> {
   using Base = ScaledTokensFormat<Input>;
 
-  template <class C, class Scales>
+  template <class C, class Scales, int Count>
   static INLINE void copy_scales(const Params& params, Scales& scales, const WorkTile& work,
-                                 int source, int step) {
-    Base::template copy_scales<C>(params, scales, work, source, step);
-    const int part = int(threadIdx.x % warpgroup_threads) - warp_size;
-    if (0 <= part && part < C::parts) {
+                                 const int (&sources)[Count], int step) {
+    Base::template copy_scales<C>(params, scales, work, sources, step);
+    const int part = C::producer_threads - 1 - producer_thread();
+    if (part < C::parts) {
       const int row = w_row_of<C>(params, part, first_feature_of<C>(work, part));
       const u32 block = u32(min(row, params.w_rows - 1)) / scale_block;
       const float* of_expert = params.w_scales + work.expert * params.w_scales_expert_stride;

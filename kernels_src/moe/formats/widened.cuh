@@ -9,9 +9,6 @@
 
 #include "plain.cuh"
 
-#ifndef MMA_TOKENS
-#define MMA_TOKENS 32
-#endif
 namespace jc::gemm {
 
 INLINE constexpr int arranged_place(int channel) {
@@ -39,7 +36,7 @@ struct WidenedFormat : PlainFormat<Input> {
   // With few tokens the widening is the limit, and under mma.sync the warps overlap it freely.
   template <int Tokens, class C>
   static INLINE void multiply_first(Mainloop<C>& loop, Accumulators<C>& acc) {
-    if constexpr (Tokens <= MMA_TOKENS) multiply_by_warp<Tokens>(loop, acc);
+    if constexpr (Tokens <= 32) multiply_by_warp<Tokens>(loop, acc);
     else multiply_by_warpgroup<Tokens>(loop, acc);
   }
 
@@ -52,6 +49,7 @@ struct WidenedFormat : PlainFormat<Input> {
       const auto& x_tile = loop.shared.x[loop.at.stage];
 #pragma unroll
       for (int channel = 0; channel < tile_k; channel += 64) {
+        if (channel == tile_k / 2 && step * tile_k + channel >= loop.channels) break;
         uint4 x[Tokens / 8][2];  // 8 tokens by 32 channels each
 #pragma unroll
         for (int i = 0; i < Tokens / 4; ++i) {

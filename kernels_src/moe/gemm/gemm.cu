@@ -11,9 +11,9 @@ namespace jc::gemm {
 template <class C>
 INLINE void consume(const Params& params, Shared<C>& shared, int warp) {
   Mainloop<C> mainloop(params, shared, warp / 4);
-  TileStore<C> store(params, shared.out[C::tokens_on_n ? 0 : warp]);
+  TileStore<C> store(params, shared, warp);
   if (!awaits_rows<C>(params)) wait_for_previous_kernel();
-  let_next_kernel_start();
+  if (EARLY) let_next_kernel_start();
   for (typename Shared<C>::WorkCursor at;; at.advance()) {
     const WorkTile work = shared.take_work(at);
     if (work.expert < 0) break;
@@ -26,6 +26,7 @@ INLINE void consume(const Params& params, Shared<C>& shared, int warp) {
       Accumulators<C> acc;
       mainloop.multiply(acc, [&] { store.send_one(); });
       TRACE(4);
+      let_next_kernel_start();
       if constexpr (C::splits_k)
         if (work.splits > 1 && !join_splits<C>(params, work, acc)) continue;
       TRACE(5);
@@ -38,8 +39,10 @@ INLINE void consume(const Params& params, Shared<C>& shared, int warp) {
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::threads, 1) grouped(const __grid_constant__ Params params) {
-  static_assert(sizeof(Shared<C>) <= block_shared_bytes, "the tiles do not fit in shared memory");
+__global__ void __launch_bounds__(C::threads, C::blocks_per_sm)
+grouped(const __grid_constant__ Params params) {
+  static_assert(C::blocks_per_sm * (sizeof(Shared<C>) + 1024) <= block_shared_bytes + 1024,
+                "the tiles do not fit in shared memory");
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
   const int warp = warp_id();

@@ -1,11 +1,14 @@
-// The producer warps. One thread drives TMA; all of them gather routed rows and block scales.
+// The producer warps. One thread drives TMA; all gather routed rows and block scales.
 #pragma once
 
 #include "handoff.cuh"
 #include "schedule.cuh"
 
-#ifndef KEEP
-#define KEEP 0
+#ifndef EARLY
+#define EARLY 0
+#endif
+#ifndef AHEAD
+#define AHEAD 8
 #endif
 namespace jc::gemm {
 
@@ -26,7 +29,7 @@ class Producer {
 
   INLINE void run() {
     if (!awaits_rows<C>(params)) wait_for_previous_kernel();
-    let_next_kernel_start();
+    if (EARLY) let_next_kernel_start();
     TRACE(1);
     if (params.bands) warm_lists();
     Schedule<C> schedule(params);
@@ -37,7 +40,7 @@ class Producer {
         const WorkTile next = schedule.current();
         if (is_first) TRACE(2);
         if (awaits_rows<C>(params) && next.expert >= 0) {
-          if (is_first) prefetch_weights(next);
+          if (is_first) load_weights_early(next, schedule);
           rows.wait(params, next.row_tile);
         }
         publish(next, work_at);
@@ -46,6 +49,7 @@ class Producer {
       if (work.expert < 0) break;
       if (is_first) TRACE(3);
       load(work, schedule);
+      let_next_kernel_start();  // no sooner, or its weights would compete with this one's first
     }
     // The next kernel takes this one's end to mean the previous one's too.
     if (awaits_rows<C>(params)) wait_for_previous_kernel();
@@ -56,7 +60,7 @@ class Producer {
   }
 
  private:
-  static INLINE int thread() { return threadIdx.x % warpgroup_threads; }
+  static INLINE int thread() { return producer_thread(); }
   static INLINE bool leads() { return thread() < warp_size; }
 
   INLINE void publish(const WorkTile& work, typename Shared<C>::WorkCursor work_at) const {
@@ -71,7 +75,7 @@ class Producer {
   // A block's first tile takes three loads, each from an address that the last one gives. With
   // few tokens these bring all of them into L1 at once.
   INLINE void warm_lists() const {
-    touch(&params.bands[min(2 * thread(), params.max_row_tiles - 1)].expert);
+    touch(&params.bands[min((C::routed ? 2 : 8) * thread(), params.max_row_tiles - 1)].expert);
     if constexpr (C::routed) touch(params.route_map + min(8 * thread(), params.rows - 1));
   }
 
@@ -79,14 +83,29 @@ class Producer {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
   }
 
-  // They can be on their way while the rows are still being made.
-  INLINE void prefetch_weights(const WorkTile& work) const {
-    const int step = work.first_step + thread() / C::parts, part = thread() % C::parts;
-#ifndef NO_PREFETCH
-    if (step < work.stop_step && thread() < C::stages * C::parts)
-      params.w_map.prefetch_box(128 * step, first_feature_of<C>(work, part), 0, work.expert);
-#endif
+  // While the rows are still being made, the first tile's weights fill the ring. If that leaves room,
+  // the next waves' tiles are brought into L2.
+  INLINE void load_weights_early(const WorkTile& first, const Schedule<C>& schedule) {
+    const int steps = first.stop_step - first.first_step;
+    early_stages = min(steps, C::stages);
+    if (thread() == 0)
+#pragma unroll 1
+      for (int stage = 0; stage < early_stages; ++stage) {
+        shared.ring.full[stage].expect(weight_bytes());
+        copy_weights(first, first.first_step + stage, stage);
+      }
     __syncwarp();
+    constexpr int budget = AHEAD / C::parts;  // in steps: 128 KB, or some 5 us of an SM's share
+#pragma unroll 1
+    for (int wave = 0; wave * steps < budget; ++wave) {
+      const WorkTile work = wave ? schedule.at(blockIdx.x + wave * gridDim.x) : first;
+      if (work.expert < 0) break;
+      const int step = work.first_step + thread() / C::parts, used = wave * steps + thread() / C::parts;
+      if (early_stages <= used && used < budget && step < work.stop_step)
+        params.w_map.prefetch_box(128 * step, first_feature_of<C>(work, thread() % C::parts), 0,
+                                  work.expert);
+      __syncwarp();
+    }
   }
 
   // The row of X behind a row of the tile; -1 for none. Padding's routes are never read.
@@ -109,7 +128,11 @@ class Producer {
                           thread() % 8 * 16;
         sources.exist |= (row >= 0) << i;
       }
-    const int scaled = Format::block_scales ? source_of(work, thread()) : -1;
+    int scaled[ceil_div(C::tokens, C::producer_threads)];  // the rows whose scales it copies
+    if constexpr (Format::block_scales)
+#pragma unroll
+      for (int i = 0; i < sizeof(scaled) / sizeof(int); ++i)
+        scaled[i] = source_of(work, i * C::producer_threads + thread());
 
 #pragma unroll 1
     for (int step = first_step; step < stop_step; ++step, at.advance()) {
@@ -124,28 +147,36 @@ class Producer {
     }
   }
 
-  INLINE void copy_tiles(const WorkTile& work, int step, Barrier& full) const {
-    full.arrive_expecting(sizeof(typename C::WTile) + !C::routed * sizeof(XTile) +
-                          Format::w_scale_bytes(params));
+  INLINE int weight_bytes() const {
+    return sizeof(typename C::WTile) + Format::w_scale_bytes(params);
+  }
+
+  INLINE void copy_tiles(const WorkTile& work, int step, Barrier& full) {
+    const bool has_weights = C::tokens_on_n && !C::routed && early_stages > 0;
+    full.arrive_expecting((has_weights ? 0 : weight_bytes()) + !C::routed * sizeof(XTile));
+    if (has_weights) --early_stages; else copy_weights(work, step, at.stage);
     if constexpr (!C::routed)
 #pragma unroll
       for (int slab = 0; slab < XTile::slabs; ++slab)
         params.x_map.load(shared.x[at.stage].box_address(0, slab), full, evict_normal(),
                           step * C::tile_k + slab * XTile::slab_columns, work.first_row, 0, 0);
+  }
 
-    const auto w = [&](int part) { return shared.w[at.stage].box_address(part * part_rows, 0); };
+  INLINE void copy_weights(const WorkTile& work, int step, int stage) const {
+    Barrier& full = shared.ring.full[stage];
+    const auto w = [&](int part) { return shared.w[stage].box_address(part * part_rows, 0); };
     if constexpr (C::paired) {
       const int part = blockIdx.x % 2;
       params.w_map.load_to_pair(w(part), full, 128 * step, first_feature_of<C>(work, part),
                                 half_of<C>(params, part), work.expert);
     } else {
-      const u64 policy = C::splits_k && !KEEP ? evict_first() : evict_normal();
+      const u64 policy = C::splits_k && params.streams_w ? evict_first() : evict_normal();
 #pragma unroll
       for (int part = 0; part < C::parts; ++part)
         params.w_map.load(w(part), full, policy, 128 * step, first_feature_of<C>(work, part),
                           half_of<C>(params, part), work.expert);
       if constexpr (Format::widens_weights)
-        Format::template copy_w_scales<C>(params, shared.w_scales[at.stage], full, work, step);
+        Format::template copy_w_scales<C>(params, shared.w_scales[stage], full, work, step);
     }
   }
 
@@ -167,6 +198,7 @@ class Producer {
   const Params& params;
   Shared<C>& shared;
   typename Shared<C>::Cursor at;
+  int early_stages = 0;  // that already have their weights
 };
 
 }  // namespace jc::gemm

@@ -29,7 +29,10 @@ class Mainloop {
 
   INLINE void begin(const WorkTile& work) {
     steps = C::splits_k ? uniform(work.stop_step - work.first_step) : ceil_div(params.k, C::tile_k);
-    if constexpr (C::Format::widens_weights) tokens = uniform(work.stop_row - work.first_row);
+    if constexpr (Format::widens_weights) {
+      tokens = uniform(work.stop_row - work.first_row);
+      channels = params.k - uniform(work.first_step) * C::tile_k;
+    }
   }
 
   // With 16-bit inputs, `overlapped` is called while each step's wgmmas run.
@@ -108,7 +111,6 @@ class Mainloop {
     };
     StageScales<C> scales = wait_for_scales();
     issue(0);
-#if ROTATED == 1
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
       promote(0, scales);
@@ -121,20 +123,6 @@ class Mainloop {
       scales = next;
     }
     promote(0, scales);
-#else
-    promote(0, scales);
-#pragma unroll 1
-    for (int step = 1; step < steps; ++step) {
-      issue(1);
-      const auto used = at.next();
-      const StageScales<C> next = wait_for_scales();
-      promote(1, scales);
-      issue(0);
-      shared.release(used);
-      scales = next;
-      promote(0, scales);
-    }
-#endif
     issue(1);
     promote(1, scales);
     shared.release(at.next());
@@ -174,7 +162,8 @@ class Mainloop {
   const Params& params;
   Shared<C>& shared;
   const int first_m;
-  int steps, tokens;
+  int steps;
+  int tokens, channels;  // that the tile has, and that K has from its first step on
   typename Shared<C>::Cursor at;
 };
 

@@ -69,6 +69,7 @@ struct Params {
   int group_shift;              // 16 << group_shift channels of a 4-bit W share a scale
   int activation, bias_is_f16;
   int max_splits;
+  int streams_w;  // no line of W is read twice, so L2 need not keep it
   int stores_by_tma;
   int owns_padding;      // the rows up to an expert's next token tile may be overwritten
   int arranges_output;   // for a GEMM of 4-bit weights to read: see formats/widened.cuh

@@ -29,8 +29,9 @@ class Schedule {
     }
   }
 
-  INLINE WorkTile current() const {
-    const int index = blocks() + uniform(claimed);
+  INLINE WorkTile current() const { return at(blocks() + uniform(claimed)); }
+
+  INLINE WorkTile at(int index) const {
     if (index >= items()) return {-1};
     const int steps = ceil_div(params.k, C::tile_k), slot = index - whole_tiles;
     const bool is_split = C::splits_k && slot >= 0;

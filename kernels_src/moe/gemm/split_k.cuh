@@ -27,7 +27,7 @@ INLINE bool join_splits(const Params& params, const WorkTile& work, Accumulators
   if (!ConsumerBarrier::sync_any(last)) return false;
 
   // A batch's loads are in flight together.
-  constexpr int batch = clamp(32 / fours, 1, 8);
+  constexpr int batch = clamp((C::blocks_per_sm == 2 ? 16 : 32) / fours, 1, 8);
 #pragma unroll
   for (float& sum : flat<C>(acc)) sum = 0;
 #pragma unroll 1

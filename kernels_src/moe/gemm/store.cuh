@@ -16,7 +16,9 @@ class TileStore {
       !C::tokens_on_n && sizeof(typename C::Input) == 2 && sizeof(Output) == 2;
 
  public:
-  INLINE TileStore(const Params& params, OutTile<C> (&tiles)[2]) : params(params), tiles(tiles) {}
+  INLINE TileStore(const Params& params, Shared<C>& shared, int warp) : params(params) {
+    if constexpr (!C::tokens_on_n) tiles = shared.out[warp];
+  }
 
   // Takes a tile's parts in order. One that lies past the output's width may be left out.
   INLINE void take(int part, const float (&y)[C::part_acc], int first_row, int first_feature) {
@@ -79,7 +81,7 @@ class TileStore {
   }
 
   const Params& params;
-  OutTile<C> (&tiles)[2];
+  OutTile<C>* tiles = nullptr;
   Pair<Output> pairs[boxes * columns / 4] = {};
   int row = 0, feature = 0, sent = boxes;
 };

@@ -15,6 +15,8 @@ namespace jc::gemm {
 constexpr int part_rows = 128;
 constexpr int consumer_warps = 8, consumer_threads = consumer_warps * warp_size;
 
+INLINE int producer_thread() { return threadIdx.x % warpgroup_threads; }
+
 // A tile's rows are [first_row, stop_row), which may be none.
 struct alignas(16) WorkTile {
   int expert;  // -1 when all is done

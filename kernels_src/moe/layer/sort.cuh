@@ -41,21 +41,25 @@ class Sort {
 #pragma unroll 1
     for (int i = threadIdx.x; blockIdx.x == 0 && i < params.counter_count; i += sort_threads)
       params.counters[i] = 0;
-    const u32 alike = lanes_with(expert);
-    int rank = __popc(alike & (1u << lane_id()) - 1);
-    if (expert >= 0 && rank == 0) {
-      in_warp[warp][expert] = __popc(alike);
-      atomicAdd(&others[expert], __popc(alike));
+    int rank = 0;
+    if (pair - lane_id() < routing.pairs) {
+      const u32 alike = lanes_with(expert);
+      rank = __popc(alike & (1u << lane_id()) - 1);
+      if (expert >= 0 && rank == 0) {
+        in_warp[expert][warp] = __popc(alike);
+        atomicAdd(&others[expert], __popc(alike));
+      }
     }
     count_other_blocks(routing);
     __syncthreads();
     place_experts(params);
 
     if (pair >= routing.pairs) return;
-    routing.row_of_pair[pair] = -1;
-    if (expert < 0) return;
-    for (int before = 0; before < warp; ++before) rank += in_warp[before][expert];
-    const int row = earlier[expert] + rank;
+    if (expert < 0) {
+      routing.row_of_pair[pair] = -1;
+      return;
+    }
+    const int row = earlier[expert] + count_earlier_warps(expert, warp) + rank;
     routing.row_of_pair[pair] = row;
     params.route_map[row] = pair / routing.top_k;
     if (params.row_weights) params.row_weights[row] = routing.weight_of<T>(pair);
@@ -71,46 +75,59 @@ class Sort {
     return lanes;
   }
 
+  INLINE int count_earlier_warps(int expert, int warp) const {
+    const u32* fours = reinterpret_cast<const u32*>(in_warp[expert]);
+    u32 count = __dp4a(fours[warp / 4], 0x00010101u >> 24 - warp % 4 * 8, 0u);
+#pragma unroll
+    for (int i = 0; i < warps / 4 - 1; ++i)
+      if (i < warp / 4) count = __dp4a(fours[i], 0x01010101u, count);
+    return count;
+  }
+
   INLINE void count_other_blocks(const Routing& routing) {
+    const int first = blockIdx.x * sort_threads;
+    count_pairs(routing, 0, first, earlier);
+    count_pairs(routing, first + sort_threads, routing.pairs, others);
+  }
+
+  static INLINE void count_pairs(const Routing& routing, int first, int stop, int* counts) {
     constexpr int batch = 8;  // loads that are in flight together
-    const int blocks = ceil_div(routing.pairs, sort_threads);
-    if (blocks == 1) return;
+    const auto count = [&](int expert) {
+      if (const int index = routing.local_index(expert); index >= 0) atomicAdd(&counts[index], 1);
+    };
+    int pair = first + threadIdx.x;
 #pragma unroll 1
-    for (int first = 0; first < blocks; first += batch) {
+    for (; pair + (batch - 1) * sort_threads < stop; pair += batch * sort_threads) {
       int found[batch];
 #pragma unroll
-      for (int i = 0; i < batch; ++i)
-        found[i] = routing.expert_of(min((first + i) * sort_threads + threadIdx.x, routing.pairs - 1));
+      for (int i = 0; i < batch; ++i) found[i] = routing.expert_of(pair + i * sort_threads);
 #pragma unroll
-      for (int& expert : found) expert = routing.local_index(expert);
-#pragma unroll
-      for (int i = 0; i < batch; ++i) {
-        const int block = first + i;
-        const bool exists = block * sort_threads + threadIdx.x < routing.pairs && found[i] >= 0;
-        if (exists && block != blockIdx.x)
-          atomicAdd(&(block < blockIdx.x ? earlier : others)[found[i]], 1);
-      }
+      for (const int expert : found) count(expert);
     }
+#pragma unroll 1
+    for (; pair < stop; pair += sort_threads) count(routing.expert_of(pair));
   }
 
   // Adds each expert's first row to `earlier`, and lists its bands. A thread has one expert.
   INLINE void place_experts(const SortParams& params) {
     constexpr int row_bits = 17;  // one running sum has the rows, and above them the row tiles
     const int expert = threadIdx.x, warp = threadIdx.x / warp_size;
-    const bool exists = expert < params.routing.local_experts;
-    const int count = exists ? earlier[expert] + others[expert] : 0;
-    const int tiles = count + params.tile_height - 1 >> __ffs(params.tile_height) - 1;
-    const int own = tiles << row_bits | count + params.token_tile - 1 & -params.token_tile;
-    const int up_to_own = warp_inclusive_sum(own);
-    if (lane_id() == warp_size - 1) of_warps[warp] = up_to_own;
+    const bool scans = warp * warp_size <= params.routing.local_experts;
+    int count = 0, tiles = 0, before = 0;
+    if (scans) {
+      if (expert < params.routing.local_experts) count = earlier[expert] + others[expert];
+      tiles = count + params.tile_height - 1 >> __ffs(params.tile_height) - 1;
+      const int own = tiles << row_bits | count + params.token_tile - 1 & -params.token_tile;
+      before = warp_inclusive_sum(own) - own;
+      if (lane_id() == warp_size - 1) of_warps[warp] = before + own;
+    }
     __syncthreads();
-    const int before = up_to_own - own +
-                       __reduce_add_sync(whole_warp, lane_id() < warp ? of_warps[lane_id()] : 0);
+    if (scans) before += __reduce_add_sync(whole_warp, lane_id() < warp ? of_warps[lane_id()] : 0);
     const int first_row = before & (1 << row_bits) - 1, first_tile = before >> row_bits;
-    if (exists) earlier[expert] += first_row;
+    if (count) earlier[expert] += first_row;
     __syncthreads();
 
-    if (blockIdx.x > 0) return;
+    if (blockIdx.x > 0 || !scans) return;
     if (expert == params.routing.local_experts) *params.row_tiles = first_tile;
     const gemm::Band whole{expert, first_row, first_row + count, first_tile};
 #pragma unroll 1
@@ -119,7 +136,7 @@ class Sort {
   }
 
   // Each expert's pairs: in each of this block's warps, in earlier blocks, and in all the rest.
-  alignas(16) u8 in_warp[warps][experts];
+  alignas(16) u8 in_warp[experts][warps];
   int earlier[experts], others[experts];
   int of_warps[warps];
 };

@@ -101,6 +101,7 @@ def member(name, **changes):
         ("int4_zero_points", member("w_up", zero_points=torch.Tensor.int), "must be uint8"),
         ("mxfp4", member("w_up", scales=torch.Tensor.contiguous), "Mxfp4.from_checkpoint"),
         ("mxfp4", lambda it: {"x": it["x"].half()}, "x's dtype must be bfloat16"),
+        ("nvfp4", lambda it: {"gate": "alternating"}, "where the halves alternate"),
         ("block_fp8", lambda it: {"gate": "alternating"}, "the gate's rows first or second"),
         ("channel_fp8", member("w_down", scales=lambda it: it[:, :2]), r"\[4, 128\] or \[4\]"),
         ("nvfp4", member("w_down", global_scale=lambda _: torch.ones(4, 2)), "1 or 4 float32"),

@@ -40,7 +40,7 @@ class WidenedFormat(PlainFormat):
     dtypes: tuple[str, ...] = DTYPES_16BIT
     token_form = "arranged"
     widens_weights = True
-    l2_promotion = 128
+    l2_promotion = 64
 
     def companions(self, dtype: str) -> list[Build]:
         return [Build(ARRANGE, {"dtype": dtype, "from_nvfp4": False})]
@@ -103,4 +103,5 @@ def check_group_table(w: Any, member: str, dtype: str, groups: int, halves: Halv
 
 def group_table_map(call: Call, table: Spec, group: int) -> Any:
     """Its box is a GroupTable's, for groups of this many channels."""
-    return call.tensor_map(table.select(0, 2, 1), TILE_K // group, PART_ROWS * table.itemsize + 16)
+    box = (TILE_K // group, PART_ROWS * table.itemsize + 16)
+    return call.tensor_map(table.select(0, 2, 1), *box, l2_promotion=0)

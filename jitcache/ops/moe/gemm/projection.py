@@ -71,6 +71,7 @@ class Projection:
             "out_feature_stride": result.strides[1],
             "rows": result.shape[0],
             "stores_by_tma": by_tma,
+            "streams_w": self._values.byte_strides[1] % 128 == 0,
             "experts": self.experts,
             "activation": ACTIVATIONS.index("silu" if self.halves.gate else "identity"),
             "tiles_across": self.tiles_across(call, build),

@@ -36,7 +36,8 @@ PARAMS = Layout(
     tiles_across=DIVISOR,
     **dict.fromkeys(("experts", "cumulative", "rows", "x_rows", "features", "k"), "int32"),
     **dict.fromkeys(("w_rows", "gate_half", "half_step", "feature_step", "group_shift"), "int32"),
-    **dict.fromkeys(("activation", "bias_is_f16", "max_splits", "stores_by_tma"), "int32"),
+    **dict.fromkeys(("activation", "bias_is_f16", "max_splits", "streams_w"), "int32"),
+    stores_by_tma="int32",
     **dict.fromkeys(
         ("owns_padding", "arranges_output", "max_row_tiles", "warps_of_row_tile"), "int32"
     ),
