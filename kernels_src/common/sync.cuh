@@ -63,13 +63,17 @@ class Barrier {
 
   // Returns once the phase of this parity is complete.
   INLINE void wait(u32 parity) {
-    spin_until([&] { return try_wait(parity); });
+    spin_until([&] { return poll<has_tma>(parity); });
   }
+
+  // Whether `wait` would return at once.
+  INLINE bool is_complete(u32 parity) { return poll<false>(parity); }
 
   INLINE u32 address() const { return shared_address(&state); }
 
  private:
-  INLINE bool try_wait(u32 parity) {
+  template <bool MaySuspend>
+  INLINE bool poll(u32 parity) {
     u32 done;
 #define POLL(how)                                                                \
   asm volatile("{ .reg .pred p; mbarrier." how ".parity.shared.b64 p, [%1], %2;" \
@@ -77,7 +81,7 @@ class Barrier {
                : "=r"(done)                                                      \
                : "r"(address()), "r"(parity)                                     \
                : "memory")
-    if constexpr (has_tma) POLL("try_wait"); else POLL("test_wait");
+    if constexpr (MaySuspend) POLL("try_wait"); else POLL("test_wait");
 #undef POLL
     return done;
   }
@@ -162,6 +166,21 @@ INLINE void named_sync(int id, int threads) {
 
 INLINE void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// With no branch, so that it can stand between wgmmas.
+INLINE void named_arrive_if(bool condition, int id, int threads) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p bar.arrive %0, %1; }" ::"r"(id),
+               "r"(threads), "r"(u32(condition))
+               : "memory");
+}
+
+// True in one lane of a whole warp. Unlike `lane_id() == 0`, it tells ptxas that there is only one.
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
 }
 
 template <int Id, int Threads>

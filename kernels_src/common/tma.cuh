@@ -29,6 +29,16 @@ struct alignas(128) TensorMap {
         : "memory");
   }
 
+  INLINE void load_to_pair(u32 destination, Barrier& done, u64 policy, int x, int y, int z,
+                           int w) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster.L2::cache_hint [%0], [%1, {%5, %6, %7, %8}], [%2], %3, %4;" ::
+            "r"(destination), "l"(this), "r"(done.address()), "h"(u16(0b11)), "l"(policy), "r"(x),
+        "r"(y), "r"(z), "r"(w)
+        : "memory");
+  }
+
   // Brings a box into L2.
   INLINE void prefetch_box(int x, int y, int z, int w) const {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(this),
@@ -52,6 +62,14 @@ struct alignas(128) TensorMap {
       load(tile.box_address(row, slab), done, policy, slab * Tile::slab_columns, y, z, w);
   }
 };
+
+// Has TMA copy contiguous bytes, with no map. Their count and both addresses are multiples of 16.
+INLINE void copy_bulk(u32 destination, const void* source, u32 bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination), "l"(source), "r"(bytes), "r"(done.address())
+      : "memory");
+}
 
 // Waits until all but this thread's latest `Pending` stores have read their sources.
 template <int Pending>
