@@ -126,7 +126,7 @@ def test_what_is_laid_over_a_mask_is_kept(create, overlay, device):
         partial(operator.iadd, torch.zeros(1)),
         partial(operator.sub, 1.0),
         lambda mask: mask[:, 0],
-        lambda mask: mask[:1, :, -1:, :],
+        lambda mask: mask[:, :, :1, :],
         lambda mask: mask == 0,
         lambda mask: mask.dtype,
         lambda mask: mask.to(torch.half),

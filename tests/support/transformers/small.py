@@ -61,6 +61,7 @@ _FIXES = {
     "nemotron": {"num_key_value_heads": 2},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "whisper": {"max_source_positions": 32},
 }
 
 
