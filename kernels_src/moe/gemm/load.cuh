@@ -1,8 +1,15 @@
-// The producer warps. One thread drives TMA; all of them gather routed rows and block scales.
+// The producer warps. One thread drives TMA; all gather routed rows and block scales.
 #pragma once
 
+#include "handoff.cuh"
 #include "schedule.cuh"
 
+#ifndef EARLY
+#define EARLY 0
+#endif
+#ifndef AHEAD
+#define AHEAD 8
+#endif
 namespace jc::gemm {
 
 template <class C>
@@ -21,17 +28,31 @@ class Producer {
   INLINE Producer(const Params& params, Shared<C>& shared) : params(params), shared(shared) {}
 
   INLINE void run() {
-    bool must_wait = params.only_x_is_recent;
-    if (!must_wait) join_chain();
+    if (!awaits_rows<C>(params)) wait_for_previous_kernel();
+    if (EARLY) let_next_kernel_start();
+    TRACE(1);
+    if (params.bands) warm_lists();
     Schedule<C> schedule(params);
-    for (typename Shared<C>::WorkCursor work_at;; work_at.advance()) {
-      if (leads()) publish(schedule.current(), work_at);
+    RowWaiter rows;
+    bool is_first = true;
+    for (typename Shared<C>::WorkCursor work_at;; work_at.advance(), is_first = false) {
+      if (leads()) {
+        const WorkTile next = schedule.current();
+        if (is_first) TRACE(2);
+        if (awaits_rows<C>(params) && next.expert >= 0) {
+          if (is_first) load_weights_early(next, schedule);
+          rows.wait(params, next.row_tile);
+        }
+        publish(next, work_at);
+      }
       const WorkTile work = shared.take_work(work_at);
-      if (must_wait) wait_for_tokens(work);
-      must_wait = false;
       if (work.expert < 0) break;
+      if (is_first) TRACE(3);
       load(work, schedule);
+      let_next_kernel_start();  // no sooner, or its weights would compete with this one's first
     }
+    // The next kernel takes this one's end to mean the previous one's too.
+    if (awaits_rows<C>(params)) wait_for_previous_kernel();
     // The other block of a pair arrives at this one's barriers, so this one must not exit first.
     if constexpr (C::paired)
       for (int left = C::stages; left--;) shared.ring.acquire(at.next());
@@ -39,7 +60,7 @@ class Producer {
   }
 
  private:
-  static INLINE int thread() { return threadIdx.x % warpgroup_threads; }
+  static INLINE int thread() { return producer_thread(); }
   static INLINE bool leads() { return thread() < warp_size; }
 
   INLINE void publish(const WorkTile& work, typename Shared<C>::WorkCursor work_at) const {
@@ -51,21 +72,40 @@ class Producer {
     __syncwarp();
   }
 
-  // While the previous kernel's last blocks finish, this one's first weights keep memory busy.
-  INLINE void wait_for_tokens(const WorkTile& work) const {
-    const int step = work.first_step + thread() / C::parts, part = thread() % C::parts;
-#ifndef NO_PREFETCH
-    if (work.expert >= 0 && thread() < C::stages * C::parts && step < work.stop_step)
-      params.w_map.prefetch_box(128 * step, first_feature_of<C>(work, part),
-                                half_of<C>(params, part), work.expert);
-#endif
-    __syncwarp();
-    join_chain();
+  // A block's first tile takes three loads, each from an address that the last one gives. With
+  // few tokens these bring all of them into L1 at once.
+  INLINE void warm_lists() const {
+    touch(&params.bands[min((C::routed ? 2 : 8) * thread(), params.max_row_tiles - 1)].expert);
+    if constexpr (C::routed) touch(params.route_map + min(8 * thread(), params.rows - 1));
   }
 
-  static INLINE void join_chain() {
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+  static INLINE void touch(const int* address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  }
+
+  // While the rows are still being made, the first tile's weights fill the ring. If that leaves room,
+  // the next waves' tiles are brought into L2.
+  INLINE void load_weights_early(const WorkTile& first, const Schedule<C>& schedule) {
+    const int steps = first.stop_step - first.first_step;
+    early_stages = min(steps, C::stages);
+    if (thread() == 0)
+#pragma unroll 1
+      for (int stage = 0; stage < early_stages; ++stage) {
+        shared.ring.full[stage].expect(weight_bytes());
+        copy_weights(first, first.first_step + stage, stage);
+      }
+    __syncwarp();
+    constexpr int budget = AHEAD / C::parts;  // in steps: 128 KB, or some 5 us of an SM's share
+#pragma unroll 1
+    for (int wave = 0; wave * steps < budget; ++wave) {
+      const WorkTile work = wave ? schedule.at(blockIdx.x + wave * gridDim.x) : first;
+      if (work.expert < 0) break;
+      const int step = work.first_step + thread() / C::parts, used = wave * steps + thread() / C::parts;
+      if (early_stages <= used && used < budget && step < work.stop_step)
+        params.w_map.prefetch_box(128 * step, first_feature_of<C>(work, thread() % C::parts), 0,
+                                  work.expert);
+      __syncwarp();
+    }
   }
 
   // The row of X behind a row of the tile; -1 for none. Padding's routes are never read.
@@ -88,7 +128,11 @@ class Producer {
                           thread() % 8 * 16;
         sources.exist |= (row >= 0) << i;
       }
-    const int scaled = Format::block_scales ? source_of(work, thread()) : -1;
+    int scaled[ceil_div(C::tokens, C::producer_threads)];  // the rows whose scales it copies
+    if constexpr (Format::block_scales)
+#pragma unroll
+      for (int i = 0; i < sizeof(scaled) / sizeof(int); ++i)
+        scaled[i] = source_of(work, i * C::producer_threads + thread());
 
 #pragma unroll 1
     for (int step = first_step; step < stop_step; ++step, at.advance()) {
@@ -103,28 +147,36 @@ class Producer {
     }
   }
 
-  INLINE void copy_tiles(const WorkTile& work, int step, Barrier& full) const {
-    full.arrive_expecting(sizeof(typename C::WTile) + !C::routed * sizeof(XTile) +
-                          Format::w_scale_bytes(params));
+  INLINE int weight_bytes() const {
+    return sizeof(typename C::WTile) + Format::w_scale_bytes(params);
+  }
+
+  INLINE void copy_tiles(const WorkTile& work, int step, Barrier& full) {
+    const bool has_weights = C::tokens_on_n && !C::routed && early_stages > 0;
+    full.arrive_expecting((has_weights ? 0 : weight_bytes()) + !C::routed * sizeof(XTile));
+    if (has_weights) --early_stages; else copy_weights(work, step, at.stage);
     if constexpr (!C::routed)
 #pragma unroll
       for (int slab = 0; slab < XTile::slabs; ++slab)
         params.x_map.load(shared.x[at.stage].box_address(0, slab), full, evict_normal(),
                           step * C::tile_k + slab * XTile::slab_columns, work.first_row, 0, 0);
+  }
 
-    const auto w = [&](int part) { return shared.w[at.stage].box_address(part * part_rows, 0); };
+  INLINE void copy_weights(const WorkTile& work, int step, int stage) const {
+    Barrier& full = shared.ring.full[stage];
+    const auto w = [&](int part) { return shared.w[stage].box_address(part * part_rows, 0); };
     if constexpr (C::paired) {
       const int part = blockIdx.x % 2;
       params.w_map.load_to_pair(w(part), full, 128 * step, first_feature_of<C>(work, part),
                                 half_of<C>(params, part), work.expert);
     } else {
-      const u64 policy = C::splits_k ? evict_first() : evict_normal();
+      const u64 policy = C::splits_k && params.streams_w ? evict_first() : evict_normal();
 #pragma unroll
       for (int part = 0; part < C::parts; ++part)
         params.w_map.load(w(part), full, policy, 128 * step, first_feature_of<C>(work, part),
                           half_of<C>(params, part), work.expert);
       if constexpr (Format::widens_weights)
-        Format::template copy_w_scales<C>(params, shared.w_scales[at.stage], full, work, step);
+        Format::template copy_w_scales<C>(params, shared.w_scales[stage], full, work, step);
     }
   }
 
@@ -146,6 +198,7 @@ class Producer {
   const Params& params;
   Shared<C>& shared;
   typename Shared<C>::Cursor at;
+  int early_stages = 0;  // that already have their weights
 };
 
 }  // namespace jc::gemm
