@@ -29,7 +29,11 @@ def attend(
     if dropout:
         refuse_argument(module, "has no dropout: call model.eval()")
     check_call(module, others)
-    q, k, v = _readable(query), _readable(key), _readable(value)
+    q, k, v = query, key, value
+    if needs_gradient := q.requires_grad or k.requires_grad or v.requires_grad:
+        q, k, v = q.detach(), k.detach(), v.detach()
+    if not q.stride()[3] == k.stride()[3] == v.stride()[3] == 1:
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     options: dict[str, Any] = {"scale": scaling}
     if softcap is not None:
         options["softcap"] = softcap
@@ -41,14 +45,9 @@ def attend(
     else:
         options |= _mask_options(module, attention_mask, q, k, others)
         out = _attend_to_batch(q, k, v, options)
-    if query.requires_grad or key.requires_grad or value.requires_grad:
+    if needs_gradient:
         out = without_backward(out, query, key, value)
     return out, None
-
-
-def _readable(x: torch.Tensor) -> torch.Tensor:
-    x = x.detach() if x.requires_grad else x
-    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def _mask_options(
@@ -67,6 +66,9 @@ def _mask_options(
     if mask is None:
         causal = others.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
+        if causal and queries > 1 and type(module).__module__.startswith("transformers."):
+            # SDPA would apply the causal rule here, and the model's eager attention would not.
+            refuse_argument(module, "needs an attention_mask for a causal layer")
         return {"causal": causal, "window": others.get("sliding_window") if causal else None}
     if mask.dtype == q.dtype:
         mask = as_boolean(mask)
@@ -81,8 +83,7 @@ def _mask_options(
 
 def _attend_to_batch(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]
-) -> torch.Tensor:
-    out: torch.Tensor
+) -> Any:
     requests, _, queries, head_dim = q.shape
     if "cu_seqlens" in options:
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
@@ -93,5 +94,4 @@ def _attend_to_batch(
         lens = options.pop("kv_lens")
         out = decode_attention(q.squeeze(2), (k, v), lens, layout="HND", **options)
         return out.unsqueeze(1)
-    out = prefill_attention(q.transpose(1, 2), (k, v), layout="HND", **options)
-    return out
+    return prefill_attention(q.transpose(1, 2), (k, v), layout="HND", **options)

@@ -20,41 +20,64 @@ VOCABULARY, HEADS, WINDOW, MAX_PARAMETERS = 200, 4, 8, 70_000_000
 _WIDTH = r"hidden_size|d_model|n_embd|embed_dim|dim|emb_dim"
 _HEADS = r"(\w+_)?attention_heads|n_heads?|num_heads"
 _LAYERS = r"(\w+_)?(hidden|encoder|decoder)_layers|n_layers?|num_layers|depth|num_global_layers"
+_EXPERT_COUNT = r"(moe_)?(num|n)_(local_|routed_)?experts"
+_TOP_K = r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts"
 _SIZES = {
     r"\w*(intermediate|ffn|ffn_hidden|mlp|ff|expert)_(size|dim)\w*|d_ff|n_inner|dff": 64,
     r"(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"sliding_window(_size)?|attention_chunk_size|local_attention": WINDOW,
-    r"(moe_)?(num|n)_(local_|routed_)?experts|(q|kv)_lora_rank": 16,
-    r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|zero_expert_num": 2,
+    rf"{_EXPERT_COUNT}|(q|kv)_lora_rank": 16,
+    rf"{_TOP_K}|zero_expert_num": 2,
     r"n_groups?|topk_group|first_k_dense_replace|num_dense_layers": 1,
     r"linear_num_(key_|value_)?heads|(attn|expert)_layer_period|full_attention_interval": 2,
-    r"(attn|expert)_layer_offset": 1,
+    r"(attn|expert)_layer_offset|\w*sparse_step|moe_layer_(freq|interval)": 1,
     r"(mamba|ssm)_(d_state|state_size|chunk_size)|chunk_size": 16,
 }
 _EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": "auto"}
 
 # What the defaults of a family leave unset, or what cannot be shrunk by rule.
 _FIXES = {
     **dict.fromkeys(("deepseek_v2", "dots1"), _EXPERTS),
-    **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), {"head_dim": 64}),
-    **dict.fromkeys(("chameleon", "emu3"), {"vocabulary_map": {"<image>": 199}}),
+    **{family: {"head_dim": 64} for family in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    **{
+        family: {"head_dim": 128, "rope_parameters": _MROPE}
+        for family in ("glm4v_text", "glm4v_moe_text")
+    },
+    **{family: {"vocabulary_map": {"<image>": 199}} for family in ("chameleon", "emu3")},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1},
     "gemma3n_text": {"intermediate_size": 64},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "per_layer_config": {layer: {"head_dim": 512} for layer in (1, 3)},
+        "num_kv_shared_layers": 2,
+    },
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2},
+    "moonshine": {"hidden_size": 144, "pad_head_dim_to_multiple_of": 8},
+    "nemotron": {"num_key_value_heads": 2},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
 }
 
 
-def small_config(family):
-    """Heads keep their size, so each part of a model keeps its own variants."""
-    default = transformers.CONFIG_MAPPING[family]()
+def small_config(family, all_experts=False):
+    """Heads keep their size, so each part of a model keeps its own variants.
+
+    In 16 bits, a near tie in a router changes a token's result by far more than attention's error.
+    With `all_experts` every token goes to every expert, and there is no choice to flip.
+    """
+    towers = {"vision_config": {}, "audio_config": {}} if family == "gemma4" else {}
+    default = transformers.CONFIG_MAPPING[family](**towers)
     fields = default.to_dict()
     widths = {}
     _shrink(fields, widths)
     _rewire(fields, widths)
+    if all_experts:
+        _route_to_all(fields)
     return type(default).from_dict(fields)
 
 
@@ -104,7 +127,7 @@ def _keep_few_layers(fields, count_key):
     if fields.get("num_kv_shared_layers"):
         fields["num_kv_shared_layers"] = 0
     for key, value in fields.items():
-        if re.search("layer_ind|attn_layer|attention_layers", key) and isinstance(value, list):
+        if re.search("layer_ind|index_layers", key) and isinstance(value, list):
             fields[key] = [len(kept) - 1]
 
 
@@ -115,6 +138,15 @@ def _rewire(fields, widths):
             _rewire(value, widths)
         elif type(value) is int and re.search(r"_(size|dim)$", str(key)) and value > 512:
             fields[key] = value if re.fullmatch(_WIDTH, key) else widths.get(value, value)
+
+
+def _route_to_all(fields):
+    counts = [it for key, it in fields.items() if re.fullmatch(_EXPERT_COUNT, str(key)) and it]
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            _route_to_all(value)
+        elif counts and re.fullmatch(_TOP_K, str(key)):
+            fields[key] = counts[0]
 
 
 def build(family, config, attention):

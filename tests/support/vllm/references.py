@@ -1,4 +1,4 @@
-"""The two operators in plain PyTorch, for an engine with no GPU."""
+"""The attention operators in plain PyTorch, for an engine with no GPU."""
 
 import itertools
 
@@ -7,8 +7,15 @@ import torch
 
 from jitcache import Registry, UsageError, ops, set_default_registry
 from jitcache.ops.host.planning import Call
+from support import latent_cases
 from support.fake_gpu import FakeGpu
 from support.prefill_cases import attend
+
+_USED_IN = {
+    "layer": ("append_kv", "paged_attention"),
+    "latent.layer": ("append_latent", "latent_attention"),
+    "latent.prompts": ("prefill_attention",),
+}
 
 
 def identity(variant):
@@ -20,13 +27,16 @@ class References:
 
     def __init__(self):
         self.steps = []  # each attention call's (queries, length) for every request
+        self.prompts = []  # the same for each request that went to prefill
         # The tensors that describe steps, by address. They are kept, so that none is reused.
         self.buffers = {"slots": {}, "step": {}}
         self.variants = set()
 
     def install(self, monkeypatch):
-        for name in ("append_kv", "paged_attention"):
-            monkeypatch.setattr(f"jitcache.integrations.vllm.layer.{name}", getattr(self, name))
+        for module, names in _USED_IN.items():
+            for name in names:
+                target = f"jitcache.integrations.vllm.{module}.{name}"
+                monkeypatch.setattr(target, getattr(self, name))
 
         def load(call, build, real=Call.load):
             self.variants.add(identity(build.kernel.template.variant("sm_90a", build.params)))
@@ -49,9 +59,8 @@ class References:
 
     def paged_attention(self, q, cache, *step, out, **options):
         self.rehearse(ops.paged_attention, q, cache, *step, out=out, **options)
-        self.buffers["step"][tuple(it.data_ptr() for it in step)] = step
+        self._note(*step)
         bounds, lengths, table = step
-        self.steps.append(list(zip(bounds.diff().tolist(), lengths.tolist(), strict=True)))
         requests = zip(itertools.pairwise(bounds.tolist()), lengths.tolist(), table, strict=True)
         for (begin, end), length, pages in requests:
             if begin < end:
@@ -60,6 +69,40 @@ class References:
                 k, v = cache[pages[tokens // page], :, tokens % page].float().chunk(2, -1)
                 k, v = k * _per_head(options, "k_scale"), v * _per_head(options, "v_scale")
                 out[begin:end] = attend(q[begin:end], k, v, None, options, torch.float32)[0]
+
+    def append_latent(self, latent, rotated, cache, slots, kv_scale):
+        self.rehearse(ops.append_latent, latent, rotated, cache, slots, kv_scale=kv_scale)
+        self.buffers["slots"][slots.data_ptr()] = slots
+        tokens, slots = torch.cat([latent, rotated], -1)[slots >= 0], slots[slots >= 0]
+        page = cache.shape[1]
+        cache[slots // page, slots % page] = latent_cases.encode(
+            tokens, cache.dtype, float(kv_scale)
+        )
+
+    def latent_attention(self, q, cache, *, scale, kv_scale, **keys):
+        self.rehearse(ops.latent_attention, q, cache, scale=scale, kv_scale=kv_scale, **keys)
+        if "indices" not in keys:
+            self._note(keys["cu_seqlens"], keys["seq_lens"], keys["page_table"])
+        scales = {"scale": scale, "kv_scale": kv_scale}
+        results = latent_cases.reference(q, cache, dtype=torch.float32, **scales, **keys)
+        return torch.cat([out for out, _ in results]).to(q[0].dtype)
+
+    def prefill_attention(self, q, kv, **options):
+        self.rehearse(ops.prefill_attention, q, kv, **options)
+        if "out" not in options:  # the call only loads the kernel
+            return
+        bounds = itertools.pairwise(options["cu_seqlens"].tolist())
+        keys = itertools.pairwise(options["cu_kv_seqlens"].tolist()), options["kv_lens"].tolist()
+        for (begin, end), (first, last), length in zip(bounds, *keys, strict=True):
+            self.prompts.append((end - begin, length))
+            assert first + length <= last
+            k, v = (it[first : first + length] for it in kv)
+            options["out"][begin:end] = attend(q[begin:end], k, v, None, options, torch.float32)[0]
+
+    def _note(self, *step):
+        self.buffers["step"][tuple(it.data_ptr() for it in step)] = step
+        bounds, lengths, _ = step
+        self.steps.append(list(zip(bounds.diff().tolist(), lengths.tolist(), strict=True)))
 
 
 class FrozenReferences(References):
