@@ -7,6 +7,7 @@ TORCH ?= torch==2.13.0
 ifndef PYTHON
 PYTHON := .venv/bin/python
 SETUP := .venv/.ready
+PACKERS := .venv-packers/.ready
 S3_SERVER := $(if $(shell command -v weed),,.venv-s3/bin/weed)
 endif
 
@@ -22,7 +23,7 @@ VLLM_0.35.0 := compressed-tensors==0.20.1 oss-harmony==0.0.12
 
 .PHONY: test test-vllm test-oldest-torch demo bench
 
-test: $(SETUP) $(S3_SERVER)
+test: $(SETUP) $(S3_SERVER) $(PACKERS)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
@@ -54,6 +55,14 @@ bench: $(SETUP)
 	python3 -m venv .venv
 	$(PYTHON) -m pip install -q '$(TORCH)' -e '.[dev,cu13,s3,dask]'
 	$(PYTHON) -m pip install -q --no-deps $(HEADER_WHEELS)
+	touch $@
+
+# Only their Python files are used, and auto-gptq has no wheel for a later Python.
+.venv-packers/.ready: tests/support/packers.txt | $(SETUP)
+	rm -rf $(@D)
+	$(PYTHON) -m pip install -q --no-deps --no-compile --only-binary :all: \
+		--python-version 3.11 --target $(@D) -r $<
+	find $(@D) -name '*.so' -delete
 	touch $@
 
 .venv-oldest/.ready: pyproject.toml
