@@ -16,8 +16,9 @@ from .errors import (
     ToolchainError,
     UsageError,
 )
-from .kernel import Kernel
+from .kernel import Kernel, Module
 from .runtime.function import Function
+from .runtime.loaded_module import LoadedModule
 from .runtime.tensormap import TensorMap
 from .store.usage import Stats
 
@@ -30,6 +31,8 @@ __all__ = [
     "Error",
     "Function",
     "Kernel",
+    "LoadedModule",
+    "Module",
     "Registry",
     "Stats",
     "TensorMap",

@@ -6,7 +6,7 @@ import re
 import struct
 from collections.abc import Mapping
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from .variant import Value, describe, digest
 
@@ -42,6 +42,59 @@ class Argument(NamedTuple):
     size: int
 
 
+class StructInfo(TypedDict):
+    """A struct that can be given by field name."""
+
+    fields: Mapping[str, Any]  # as `Kernel` was given them
+    pointers: dict[str, str]  # the C++ type of each field that is a pointer
+
+
+class Variable(TypedDict):
+    """A module's `__constant__` or `__device__` variable."""
+
+    symbol: str
+    size: int
+    element: str | None  # its type, or its elements' if it is an array; None if no source told
+    base: str | None  # as in `Argument`
+    length: int | None  # the elements of an array, over all of its dimensions
+    const: bool
+
+
+class ModuleInfo(TypedDict):
+    entries: dict[str, dict[str, Any]]
+    """For each entry as it was written, with placeholders, the fields of a Cubin of its own."""
+    variables: dict[str, Variable]
+
+
+class Trial(TypedDict):
+    """How one candidate fared."""
+
+    candidate: dict[str, Any]
+    microseconds: float | None  # the median
+    runs: int
+    dropped: str | None  # the reason
+
+
+class Problem(TypedDict):
+    """What one round of autotuning answers."""
+
+    space: str  # the digest of the kernel's description and of its candidates
+    params: dict[str, Value]  # those that are not tuned
+    key: dict[str, Value]
+    gpu: str
+
+
+class Tuning(TypedDict):
+    problem: Problem
+    winner: int  # an index of `trials`, where 0 is the default
+    trials: list[Trial]
+
+
+def problem_key(problem: Problem, *more: object) -> str:
+    tables = (sorted(problem["params"].items()), sorted(problem["key"].items()))
+    return digest("winner", problem["space"], *tables, problem["gpu"], *more)
+
+
 class Cubin(NamedTuple):
     """GPU machine code for one variant, with what is known about it."""
 
@@ -70,6 +123,9 @@ class Cubin(NamedTuple):
     search: dict[str, str] | None = None
     """The other places that the compiler tried, by label. Each held nothing, or `=` and the label
     in `files` of the same file. None in a legacy entry, which an earlier release wrote."""
+    structs: dict[str, StructInfo] | None = None  # by their names, as the compiler spells them
+    module: ModuleInfo | None = None  # where it is set, `symbol` and `signature` are empty
+    tuning: Tuning | None = None  # where it is set, this cubin is stored as a problem's winner
 
     def __repr__(self) -> str:
         return f"<Cubin {describe(self.name, self.params, self.arch)}, {self.origin}>"
@@ -79,12 +135,33 @@ class Cubin(NamedTuple):
         """NVRTC's major and minor version."""
         return tuple(map(int, re.findall(r"\d+", self.toolchain)[:2]))
 
+    @property
+    def name_key(self) -> str:
+        """The key under which it is found without its source."""
+        if self.tuning:
+            return problem_key(self.tuning["problem"], self.name)
+        return name_key(self.name, self.params, self.arch)
+
+    @property
+    def kernels(self) -> dict[str, "Cubin"]:
+        """A module's entries as they were written, each as a cubin with the same code."""
+        if not self.module:
+            return {self.entry: self}
+        return {
+            written: self._replace(
+                **fields | {"signature": [*map(Argument._make, fields["signature"])]}, module=None
+            )
+            for written, fields in self.module["entries"].items()
+        }
+
+    def served_from(self, origin: Origin) -> "Cubin":
+        """The same as `_replace(origin=origin)`, which is too slow for a hit."""
+        return self._make((*self[:_ORIGIN], origin, *self[_ORIGIN + 1 :]))
+
     def to_bytes(self) -> bytes:
         """Serialise. Equal cubins give equal bytes, wherever they came from."""
-        fields = self._asdict()
+        fields = {name: value for name, value in self._asdict().items() if value is not None}
         del fields["data"], fields["origin"]
-        if self.search is None:
-            del fields["search"]
         description = json.dumps(fields, separators=(",", ":")).encode()
         body = struct.pack("<I", len(description)) + description + self.data
         return hashlib.sha256(body).digest() + body
@@ -99,12 +176,13 @@ class Cubin(NamedTuple):
             end = _PREFIX.size + length
             fields = _decode(str(record[_PREFIX.size : end], "utf-8"))[0]
             fields["signature"] = [*map(Argument._make, fields["signature"])]
-            return cls._make(
-                (*_in_order(fields), bytes(record[end:]), origin, fields.get("search"))
-            )
+            optional = map(fields.get, _OPTIONAL)
+            return cls._make((*_in_order(fields), bytes(record[end:]), origin, *optional))
         except (struct.error, TypeError, KeyError) as error:
             raise ValueError(f"an entry is malformed ({error})") from None
 
 
 _decode = json.JSONDecoder().raw_decode
-_in_order = itemgetter(*Cubin._fields[:-3])
+_in_order = itemgetter(*Cubin._fields[: Cubin._fields.index("data")])
+_ORIGIN = Cubin._fields.index("origin")
+_OPTIONAL = tuple(Cubin._field_defaults)

@@ -22,6 +22,13 @@ class CompileError(Error):
         super().__init__(message)
         self.log = log
 
+    @classmethod
+    def of_several(cls, errors: Sequence[Error], total: int, *notes: str) -> "CompileError":
+        """Name every failure among so many variants."""
+        heading = f"{len(errors)} of {total} variants failed:"
+        logs = (error.log for error in errors if isinstance(error, CompileError))
+        return cls("\n".join([heading, *map(str, errors), *notes]), "\n".join(logs))
+
 
 class ToolchainError(CompileError):
     """No usable NVRTC is installed."""

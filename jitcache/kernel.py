@@ -1,79 +1,73 @@
-"""Kernel: a CUDA C++ template that can be compiled and launched."""
+"""Kernel and Module: CUDA C++ templates that can be compiled and launched."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 from .arch import parse_arch
 from .cache import recording
 from .cache.registry import Registry, default_registry
-from .compiler.options import checked_option
+from .compiler.linker import checked_input
+from .compiler.options import checked_link_option, checked_option
 from .compiler.packages import checked_package
+from .compiler.parallel import side_by_side
 from .cubin import Cubin
-from .errors import UsageError
+from .errors import CompileError, Error, UsageError
 from .runtime.frameworks import current_archs
 from .runtime.function import Function
+from .runtime.layout import Layout
+from .runtime.loaded_module import Find, LoadedModule
 from .settings import StrPath
-from .variant import Template, bare_name
+from .variant import ENTRY_SEPARATOR, Struct, Template, bare_name
 
 _NAME = re.compile(r"\w[\w.\-]{0,99}")
+
+Launchable = TypeVar("Launchable")
 
 
 class KernelOptions(TypedDict, total=False):
     name: str | None
     defines: Mapping[str, object]
     constants: Mapping[str, str]
+    structs: Mapping[str, Mapping[str, Any]]
     include_dirs: Iterable[StrPath]
     include_packages: Iterable[str]
     options: Iterable[str]
     registry: Registry | None
 
 
-class Kernel:
-    """A kernel template. Nothing is read or compiled before it is needed.
+class ModuleOptions(KernelOptions, total=False):
+    link: Iterable[StrPath]
 
-    Args:
-        source: The `.cu` file.
-        entry: The kernel's C++ name, with a `{NAME}` placeholder for each parameter.
-        name: What `lookup` and the command line call it; by default the entry's bare name.
-        defines: Macros, as `-D` gives them. Their values may hold placeholders.
-        constants: C++ constant expressions, which the compile evaluates into `Cubin.constants`.
-            Those named `block` and `smem` become the launch's defaults.
-        include_dirs: Folders searched for headers, after the source's own.
-        include_packages: Header libraries that pip installed: "cutlass" or "curand".
-        options: Further options, as NVRTC or nvcc takes them.
-        registry: Where to find and keep cubins; by default the process's registry.
-    """
 
-    def __init__(self, source: StrPath, entry: str, **keywords: Unpack[KernelOptions]) -> None:
-        if "\n" in (path := _absolute(source)):
-            raise UsageError("Kernel takes a file's path; for source text use Kernel.from_source")
-        self._describe(path, None, entry, **keywords)
+class _Compilable(Generic[Launchable]):
+    """What a kernel and a module have in common."""
 
-    @classmethod
-    def from_source(cls, text: str, entry: str, **keywords: Unpack[KernelOptions]) -> Self:
-        """Make a kernel from source held in a string. Its headers come from `include_dirs`."""
-        kernel = cls.__new__(cls)
-        kernel._describe(None, text, entry, **keywords)
-        return kernel
+    _launchable: Callable[[Find, str | None], Launchable]
 
     def _describe(
         self,
         path: str | None,
         text: str | None,
         entry: str,
+        link: tuple[str, ...] | None,  # None for a kernel
+        /,
         *,
         name: str | None = None,
         defines: Mapping[str, object] = {},
         constants: Mapping[str, str] = {},
+        structs: Mapping[str, Mapping[str, Any]] = {},
         include_dirs: Iterable[StrPath] = (),
         include_packages: Iterable[str] = (),
         options: Iterable[str] = (),
         registry: Registry | None = None,
     ) -> None:
-        entry = entry.strip().removeprefix("&")
+        if path and "\n" in path:
+            kind = "Kernel" if link is None else "Module"
+            raise UsageError(f"{kind} takes a file's path; for source text use {kind}.from_source")
         self._template = Template(
             name=_checked_name(name, entry),
             entry=entry,
@@ -82,22 +76,26 @@ class Kernel:
             defines={_macro_name(key): _macro_value(key, value) for key, value in defines.items()},
             constants=dict(constants),
             include_dirs=_each(_absolute, include_dirs),
-            options=_each(checked_option, options),
+            options=_each(checked_link_option if link else checked_option, options),
             include_packages=_each(checked_package, include_packages),
+            structs=tuple(map(_struct, structs, structs.values())),
+            is_module=link is not None,
+            link=link or (),
         )
         self._registry = registry
-        self._functions: dict[tuple[object, ...], Function] = {}
+        self._specialized: dict[tuple[object, ...], Launchable] = {}
         recording.forget_on_start(self)
 
     def _forget(self) -> None:
-        self._functions.clear()
+        self._specialized.clear()
 
     @property
     def name(self) -> str:
         return self._template.name
 
     def __repr__(self) -> str:
-        return f"<Kernel {self._template.entry} in {self._template.path or 'a string'}>"
+        kind = "Module" if self._template.is_module else "Kernel"
+        return f"<{kind} {self._template.entry} in {self._template.path or 'a string'}>"
 
     def compile(self, /, *, arch: str | None = None, **params: object) -> Cubin:
         """Return the variant's cubin, from a store or newly compiled.
@@ -108,7 +106,25 @@ class Kernel:
         archs = current_archs() if arch is None else [parse_arch(arch)]
         return (self._registry or default_registry())._get(self._template, params, archs)
 
-    def specialize(self, /, *, arch: str | None = None, **params: object) -> Function:
+    def compile_all(
+        self, variants: Iterable[Mapping[str, object]], *, arch: str | None = None
+    ) -> list[Cubin]:
+        """Like `compile` for each set of parameters, with one compile for each core.
+
+        If some fail, the rest are stored, and then one CompileError names every failure.
+        """
+        archs = current_archs() if arch is None else [parse_arch(arch)]
+        registry, rows = self._registry or default_registry(), list(variants)
+        for row in rows:
+            self._template.variant(archs[0], row)  # so that a slip is named before any compile
+        build = partial(registry._get, self._template, archs=archs)
+        by_row = dict(side_by_side(lambda it: build(rows[it]), range(len(rows))))
+        results = [by_row[it] for it in range(len(rows))]
+        if errors := [it for it in results if isinstance(it, Error)]:
+            raise CompileError.of_several(errors, len(rows))
+        return [it for it in results if isinstance(it, Cubin)]
+
+    def specialize(self, /, *, arch: str | None = None, **params: object) -> Launchable:
         """Return the variant ready to launch, for the current device unless `arch` is given.
 
         A repeated call is a dictionary lookup that reads no file.
@@ -116,11 +132,102 @@ class Kernel:
         registry = self._registry or default_registry()
         call = (registry, arch or current_archs(), *params.items(), *map(type, params.values()))
         try:
-            return self._functions[call]
+            return self._specialized[call]
         except (KeyError, TypeError):
             arch = None if arch is None else parse_arch(arch)
-        function = Function(partial(registry._get, self._template, params), arch)
-        return self._functions.setdefault(call, function)
+        launchable = self._launchable(partial(registry._get, self._template, params), arch)
+        return self._specialized.setdefault(call, launchable)
+
+
+class Kernel(_Compilable[Function]):
+    """A kernel template. Nothing is read or compiled before it is needed.
+
+    Args:
+        source: The `.cu` file.
+        entry: The kernel's C++ name, with a `{NAME}` placeholder for each parameter.
+        name: What `lookup` and the command line call it; by default the entry's bare name.
+        defines: Macros, as `-D` gives them. Their values may hold placeholders.
+        constants: C++ constant expressions, which the compile evaluates into `Cubin.constants`.
+            Those named `block` and `smem` become the launch's defaults.
+        structs: By a struct's C++ name, its fields' types, which the compile checks. A launch
+            then takes that struct as a dict.
+        include_dirs: Folders searched for headers, after the source's own.
+        include_packages: Header libraries that pip installed: "cutlass" or "curand".
+        options: Further options, as NVRTC or nvcc takes them.
+        registry: Where to find and keep cubins; by default the process's registry.
+    """
+
+    _launchable = Function
+
+    def __init__(self, source: StrPath, entry: str, **keywords: Unpack[KernelOptions]) -> None:
+        self._describe(_absolute(source), None, _entry(entry), None, **keywords)
+
+    @classmethod
+    def from_source(cls, text: str, entry: str, **keywords: Unpack[KernelOptions]) -> Self:
+        """Make a kernel from source held in a string. Its headers come from `include_dirs`."""
+        kernel = cls.__new__(cls)
+        kernel._describe(None, text, _entry(entry), None, **keywords)
+        return kernel
+
+
+class Module(_Compilable[LoadedModule]):
+    """Several kernels that are compiled once, and share their source's variables.
+
+    It takes `Kernel`'s keywords, and these:
+
+    Args:
+        entries: The kernels' C++ names, with placeholders.
+        name: By default the source file's, without its suffix.
+        link: Further sources, objects, PTX and LTO-IR to link with. That needs nvJitLink.
+    """
+
+    _launchable = LoadedModule
+
+    def __init__(
+        self, source: StrPath, entries: Iterable[str], **keywords: Unpack[ModuleOptions]
+    ) -> None:
+        self._describe_module(_absolute(source), None, entries, keywords)
+
+    @classmethod
+    def from_source(
+        cls, text: str, entries: Iterable[str], **keywords: Unpack[ModuleOptions]
+    ) -> Self:
+        """Make a module from source held in a string. Its default name is its first entry's."""
+        module = cls.__new__(cls)
+        module._describe_module(None, text, entries, keywords)
+        return module
+
+    def _describe_module(
+        self, path: str | None, text: str | None, entries: Iterable[str], keywords: ModuleOptions
+    ) -> None:
+        listed = _each(_entry, entries)
+        if not listed or not all(listed) or any(";" in entry for entry in listed):
+            raise UsageError(f"a module needs a list of its kernels' names, not {entries!r}")
+        if twice := [entry for entry in listed if listed.count(entry) > 1]:
+            raise UsageError(f"the entry {twice[0]} is listed twice")
+        rest: dict[str, Any] = {**keywords}
+        link = tuple(map(checked_input, _each(_absolute, rest.pop("link", ()))))
+        if rest.get("name") is None:
+            stem = path and os.path.splitext(os.path.basename(path))[0]
+            rest["name"] = (
+                re.sub(r"[^\w.\-]", "_", stem) if stem else _checked_name(None, listed[0])
+            )
+        self._describe(path, text, ENTRY_SEPARATOR.join(listed), link, **rest)
+
+
+def _entry(entry: str) -> str:
+    if not isinstance(entry, str):
+        raise UsageError(
+            f"an entry is one kernel's C++ name, not {entry!r}; a Module takes several"
+        )
+    return entry.strip().removeprefix("&")
+
+
+def _struct(name: str, fields: Mapping[str, Any]) -> Struct:
+    layout = Layout.parse(name, fields)
+    pointers = tuple(path for path, _, kind in layout.places() if kind == "pointer")
+    as_stored = json.loads(json.dumps(fields, default=dict))
+    return Struct(name, as_stored, layout.assertions(), pointers)
 
 
 def _each(check: Callable[[Any], str], values: Any) -> tuple[str, ...]:

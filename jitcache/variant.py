@@ -1,24 +1,30 @@
 """A kernel template, and the variant that parameters and an architecture make of it."""
 
 import hashlib
+import math
+import numbers
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import index
-from typing import Any
+from typing import Any, NamedTuple
 
 from .dtypes import find_dtype
 from .errors import UsageError, did_you_mean
 
-Value = int | bool | str
+Value = int | bool | float | str
 """A parameter's value in canonical form: a string is a dtype's name or a C++ name."""
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
 _CPP_NAME = re.compile(r"(::)?[A-Za-z_][\w:<>,*&\- ]*", re.ASCII)
 _ENTRY_NAME = re.compile(r"(?:::)?(?:\w+::)*(\w+)\s*(?:<.*>)?", re.DOTALL)
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,19})", re.ASCII)
+_FLOAT = re.compile(r"-?(\d+\.\d+|\d+(\.\d+)?e[-+]?\d+)", re.ASCII)
+
+ENTRY_SEPARATOR = "; "
+"""What stands between a module's entries, where they are one text."""
 
 
 def digest(*parts: object) -> str:
@@ -42,6 +48,8 @@ def _canonical(name: str, value: Any) -> Value:
             return text == "true"
         if _INTEGER.fullmatch(text):
             return _canonical(name, int(text))
+        if _FLOAT.fullmatch(text):
+            return _canonical(name, float(text))
         if _CPP_NAME.fullmatch(text) and _is_one_name(text):
             return text
     elif hasattr(type(value), "__index__"):
@@ -50,10 +58,14 @@ def _canonical(name: str, value: Any) -> Value:
                 return int(value)
         except TypeError:  # an array of several elements, or of floats
             pass
+    elif isinstance(value, numbers.Real):
+        if math.isfinite(value):
+            return float(value) + 0.0  # -0.0 becomes 0.0, which a dictionary takes for the same
     elif dtype := find_dtype(value):
         return dtype.name
     raise UsageError(
-        f"parameter {name}={value!r} is not a 64-bit int, a bool, a dtype or a C++ type name"
+        f"parameter {name}={value!r} is not a 64-bit int, a finite float, a bool, a dtype or a "
+        "C++ type name"
     )
 
 
@@ -82,6 +94,15 @@ def describe(name: str, params: Mapping[str, Value], arch: str) -> str:
     return f"{name}({', '.join(f'{key}={value}' for key, value in params.items())}) for {arch}"
 
 
+class Struct(NamedTuple):
+    """A struct that launches give by field name. Its C++ may hold placeholders."""
+
+    name: str
+    fields: Mapping[str, Any]  # as `Kernel` was given them
+    assertions: str  # C++ that compiles only if the struct has those fields
+    pointers: tuple[str, ...]  # the fields that are pointers, such as `rows[0].data`
+
+
 @dataclass(eq=False, slots=True)
 class Template:
     """A kernel's description. `entry`, `defines` and `constants` may hold `{NAME}` placeholders."""
@@ -95,17 +116,34 @@ class Template:
     include_dirs: tuple[str, ...]
     options: tuple[str, ...]
     include_packages: tuple[str, ...] = ()
+    structs: tuple[Struct, ...] = ()
+    is_module: bool = False  # then `entry` holds all of its entries
+    link: tuple[str, ...] = ()  # the files that a module is linked with, absolute
+
+    @property
+    def entries(self) -> list[str]:
+        return self.entry.split(ENTRY_SEPARATOR) if self.is_module else [self.entry]
 
     @property
     def filename(self) -> str:
         """What the compiler calls the source. For text it is not `name`, which no key covers."""
+        if self.path:
+            return os.path.basename(self.path)
+        return f"{bare_name(self.entries[0]) or 'kernel'}.cu"
+
+    @property
+    def additions(self) -> list[object]:
+        """What a recipe covers besides. It is empty for a plain kernel."""
+        structs: list[object] = [(it.name, [*it.fields.items()]) for it in self.structs]
         return (
-            os.path.basename(self.path) if self.path else f"{bare_name(self.entry) or 'kernel'}.cu"
+            [*structs, "module", *map(os.path.basename, self.link)] if self.is_module else structs
         )
 
     @property
     def parameters(self) -> set[str]:
         texts = (self.entry, *self.defines.values(), *self.constants.values())
+        if self.structs:
+            texts += tuple(struct.name for struct in self.structs)
         return set(PLACEHOLDER.findall(" ".join(texts)))
 
     def variant(self, arch: str, params: Mapping[str, object]) -> "Variant":
@@ -126,8 +164,9 @@ class Template:
 
         if not values:
             return Variant(self, values, arch, self.entry, {**self.defines}, {**self.constants})
-        spelled = {name: _to_cpp(value) for name, value in values.items()}
-        fill = partial(PLACEHOLDER.sub, lambda match: spelled[match[1]])
+        if float in map(type, values.values()):
+            self._check_floats(values)
+        fill = _filler(values)
         return Variant(
             self,
             values,
@@ -136,6 +175,20 @@ class Template:
             {name: fill(text) for name, text in self.defines.items()},
             {name: fill(text) for name, text in self.constants.items()},
         )
+
+    def _check_floats(self, values: Mapping[str, Value]) -> None:
+        if not re.search(r"c\+\+2\d", " ".join(self.options)):
+            for name in PLACEHOLDER.findall(self.entry):
+                if isinstance(values[name], float):
+                    raise UsageError(
+                        f"parameter {name}={values[name]} is not a template argument before "
+                        "C++20: pass a float through defines, or add the option -std=c++20"
+                    )
+
+
+def _filler(values: Mapping[str, Value]) -> Callable[[str], str]:
+    spelled = {name: _to_cpp(value) for name, value in values.items()}
+    return partial(PLACEHOLDER.sub, lambda match: spelled[match[1]])
 
 
 @dataclass(eq=False)
@@ -152,6 +205,9 @@ class Variant:
     def __str__(self) -> str:
         return describe(self.template.name, self.params, self.arch)
 
+    def fill(self, text: str) -> str:
+        return _filler(self.params)(text)
+
     def for_arch(self, arch: str) -> "Variant":
         return self if arch == self.arch else replace(self, arch=arch)
 
@@ -159,4 +215,5 @@ class Variant:
     def recipe(self) -> str:
         """The digest of all that decides the cubin, apart from the sources and the compiler."""
         tables = map(sorted, (self.params.items(), self.defines.items(), self.constants.items()))
-        return digest(self.entry, *tables, self.template.options, self.arch)
+        template = self.template
+        return digest(self.entry, *tables, template.options, self.arch, *template.additions)

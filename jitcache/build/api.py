@@ -58,7 +58,5 @@ def prebuild(
         bundled = bundle_outcome(target, outcome, unknown_failures=bool(inputs.faults))
         notes = [bundled.warning] if bundled.kept else []
     if errors := [*inputs.faults, *(error for _, error in outcome.failures)]:
-        heading = f"{len(errors)} of {len(errors) + len(outcome.cubins)} variants failed:"
-        logs = (error.log for error in errors if isinstance(error, CompileError))
-        raise CompileError("\n".join([heading, *map(str, errors), *notes]), "\n".join(logs))
+        raise CompileError.of_several(errors, len(errors) + len(outcome.cubins), *notes)
     return outcome.cubins

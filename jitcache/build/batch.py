@@ -1,26 +1,19 @@
 """Compiles many variants side by side."""
 
-import os
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import SimpleQueue
-from typing import TypeVar
 
 from ..cache.registry import Registry
-from ..compiler.process import stop_workers
+from ..compiler.parallel import side_by_side
 from ..compiler.sources import Sources
 from ..cubin import Cubin
 from ..errors import Error
 from ..variant import Variant
 from .snapshots import Snapshots
 from .workers import compile_on
-
-In = TypeVar("In")
-Out = TypeVar("Out")
 
 
 @dataclass
@@ -42,7 +35,6 @@ def build_all(
     executor: Executor | None = None,
 ) -> Outcome:
     """Build every variant, whichever fail. What the executor does not build is compiled here."""
-    threads = threads or len(os.sched_getaffinity(0))
     tiers, outcome = registry._tiers, Outcome()
     results: dict[Variant, Cubin | Error] = {}
     readable: dict[Variant, Sources] = {}
@@ -72,12 +64,12 @@ def build_all(
                 readable[variant] = sources
     if tiers.remote:
         held = [(it, readable[variant]) for variant, it in results.items() if isinstance(it, Cubin)]
-        deque(_side_by_side(lambda pair: tiers.share(*pair), held, threads), maxlen=0)
+        deque(side_by_side(lambda pair: tiers.share(*pair), held, threads), maxlen=0)
     if executor and not registry.frozen and tiers.installed_toolchain:
-        take(_side_by_side(fetch, cold(readable), threads))
-        wanted = [(variant, readable[variant]) for variant in cold(readable)]
+        take(side_by_side(fetch, cold(readable), threads))
+        wanted = [(it, readable[it]) for it in cold(readable) if not it.template.link]
         outcome.by_workers = take(compile_on(executor, wanted, registry))
-    take(_side_by_side(build, cold(variants), threads))
+    take(side_by_side(build, cold(variants), threads))
 
     for variant in variants:
         if isinstance(result := results[variant], Error):
@@ -85,36 +77,3 @@ def build_all(
         else:
             outcome.cubins.append(result)
     return outcome
-
-
-def _side_by_side(
-    step: Callable[[In], Out], items: Sequence[In], threads: int
-) -> Iterator[tuple[In, Out | Error]]:
-    """Each thread waits on a compiler process of its own, or on the remote.
-
-    They are daemons, unlike a pool's, so that Ctrl-C never waits for one that is itself waiting
-    for another process's compile.
-    """
-    waiting = deque(items)
-    done: SimpleQueue[tuple[In, Out | Exception]] = SimpleQueue()
-
-    def work() -> None:
-        with suppress(IndexError):
-            while item := waiting.popleft():
-                try:
-                    done.put((item, step(item)))
-                except Exception as error:
-                    done.put((item, error))
-
-    try:
-        for _ in items[:threads]:
-            threading.Thread(target=work, daemon=True).start()
-        for _ in items:
-            item, result = done.get()
-            if isinstance(result, Exception) and not isinstance(result, Error):
-                raise result
-            yield item, result
-    except BaseException:
-        waiting.clear()
-        stop_workers()
-        raise

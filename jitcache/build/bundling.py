@@ -30,11 +30,11 @@ def bundle_outcome(path: Path, outcome: Outcome, *, unknown_failures: bool) -> B
     kept = []
     if (failed or unknown_failures) and path.exists() and path.stat().st_size:
         try:
-            old = {name_key(it.name, it.params, it.arch): it for it in Bundle(path)}
+            old = {it.name_key: it for it in Bundle(path)}
         except BundleError as error:
             raise BundleError(
                 f"{error}. It is left as it is, since some variants failed: mend them, or remove it"
             ) from None
-        built = {name_key(it.name, it.params, it.arch) for it in outcome.cubins}
+        built = {it.name_key for it in outcome.cubins}
         kept = [old[key] for key in old.keys() - built if unknown_failures or key in failed]
     return Bundled(write_bundle(path, [*outcome.cubins, *kept]), kept)

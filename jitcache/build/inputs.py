@@ -75,7 +75,7 @@ def _resolve(lookups: list[Wanted], known: list[Variant], faults: list[Error]) -
 def _distinct(variants: Iterable[Variant]) -> list[Variant]:
     def identity(variant: Variant) -> object:
         template = variant.template
-        headers = template.include_dirs, template.include_packages
-        return template.name, template.path, template.text, headers, variant.recipe
+        files = template.include_dirs, template.include_packages, template.link
+        return template.name, template.path, template.text, files, variant.recipe
 
     return list({identity(variant): variant for variant in variants}.values())

@@ -12,8 +12,8 @@ from ..compiler.worker.snapshot import Reading
 from ..errors import CompileError, Error, ToolchainError
 from ..variant import Variant
 
-Reply = tuple[bytes, dict[str, Reading], float]
-"""The cubin, what the compile read, and its seconds: plain data, for a scheduler to pass on."""
+Reply = tuple[bytes, dict[str, Reading], str, float]
+"""The cubin, what the compile read, its PTX and seconds: plain data, for a scheduler to pass on."""
 
 
 class Parcel(NamedTuple):
@@ -44,4 +44,4 @@ def compile_parcel(parcel: Parcel) -> Reply | None:
         build = nvrtc.compile_variant(parcel.variant, parcel.project, toolchain, parcel.limits)
     except CompileError:
         return None
-    return build.cubin.to_bytes(), build.readings, time.perf_counter() - start
+    return build.cubin.to_bytes(), build.readings, build.ptx, time.perf_counter() - start

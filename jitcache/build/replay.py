@@ -14,7 +14,7 @@ from ..arch import parse_arch
 from ..cache import recording
 from ..cache.explain import Wanted
 from ..errors import Error, UsageError
-from ..kernel import Kernel, KernelOptions
+from ..kernel import Kernel, KernelOptions, Module
 from ..ops.catalog import KERNELS_SRC, SHIPPED
 from ..variant import Template, Variant, canonical_params
 from .reading import invalid
@@ -30,11 +30,13 @@ class _Line(BaseModel):
     name: str
     params: dict[str, Any]
     arch: str
-    entry: str | None = None  # None for a lookup by name
+    entry: str | list[str] | None = None  # a list for a module, and None for a lookup by name
     source: str | None = None
     text: str | None = None
     defines: dict[str, str] = {}
     constants: dict[str, str] = {}
+    structs: dict[str, dict[str, Any]] = {}
+    link: list[str] = []
     include_dirs: list[str] = []
     include_packages: list[str] = []
     options: list[str] = []
@@ -100,7 +102,7 @@ def _kernels_src(line: _Line) -> str | None:
 
 def _operators_own(line: _Line) -> Template | None:
     """An operator's kernel goes by its name, since its path and entry change between releases."""
-    is_plain = not (line.defines or line.options or line.include_dirs)
+    is_plain = not (line.defines or line.options or line.include_dirs or line.link)
     kernel = SHIPPED.get(line.name) if is_plain and _kernels_src(line) else None
     return kernel.template if kernel else None
 
@@ -130,9 +132,9 @@ def _moved(path: str, move: Move) -> str:
     return os.path.abspath(os.path.join(move[1], os.path.relpath(path or ".", move[0] or "/")))
 
 
-def _template(line: _Line, entry: str, moves: Sequence[Move]) -> Template:
+def _template(line: _Line, entry: str | list[str], moves: Sequence[Move]) -> Template:
     """Take the first move that finds the source, and take the include folders along with it."""
-    clues = [line.source] if line.source else line.include_dirs
+    clues = [line.source] if line.source else [*line.include_dirs, *line.link]
     finding = (move for move in moves if all(os.path.exists(_moved(it, move)) for it in clues))
     move = next(finding, ("/", "/"))
 
@@ -144,15 +146,19 @@ def _template(line: _Line, entry: str, moves: Sequence[Move]) -> Template:
         name=line.name,
         defines=line.defines,
         constants=line.constants,
+        structs=line.structs,
         include_dirs=map(locate, line.include_dirs),
         include_packages=line.include_packages,
         options=line.options,
     )
-    if not line.source:
-        return Kernel.from_source(line.text or "", entry, **keywords)._template
-    if not os.path.exists(source := locate(line.source)):
+    source, text = line.source and locate(line.source), line.text or ""
+    if source and not os.path.exists(source):
         raise UsageError(
             f"there is no file {source}: pass --source-root with the folder that stands for "
             f"{line.cwd}, where the record was made"
         )
-    return Kernel(source, entry, **keywords)._template
+    if isinstance(entry, str):
+        make_kernel = Kernel if source else Kernel.from_source
+        return make_kernel(source or text, entry, **keywords)._template
+    make_module = Module if source else Module.from_source
+    return make_module(source or text, entry, link=map(locate, line.link), **keywords)._template

@@ -69,12 +69,12 @@ def compile_on(
             parcel = pending.pop(future := done.get(timeout=patience))
             try:
                 reply = future.result()
-                build = reply and Build(Cubin.from_bytes(reply[0], "compiled"), reply[1])
+                build = reply and Build(Cubin.from_bytes(reply[0], "compiled"), *reply[1:3])
             except Exception as error:
                 warn(f"a worker is gone or unfit ({_describe(error)})")
                 continue
             with suppress(Error):  # the caller's own build will meet it again, and report it
-                if reply and build and (cubin := registry._keep(parcel.variant, build, reply[2])):
+                if reply and build and (cubin := registry._keep(parcel.variant, build, reply[3])):
                     yield parcel.variant, cubin
     except Empty:
         warn(f"no worker has answered for {patience:g} s")

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple, Protocol
 
+from ..compiler import linker
 from ..compiler.packages import FOLDER_NAMES
 from ..compiler.sources import FOLDER, NOTHING, SAME_AS, UNREADABLE, Sources
+from ..compiler.toolchain import Toolchain
 from ..compiler.worker.files import split_label
 from ..cubin import Cubin
 from ..errors import did_you_mean
@@ -52,7 +54,7 @@ class Explainer:
     """Explains misses in some stores, and reads each kernel's entries once."""
 
     stores: Sequence[Store]
-    toolchain: str  # this machine's; only the disk cache matches on it
+    toolchain: Callable[[Template], Toolchain | None]  # only the disk cache matches on it
     legacy_scan: Callable[[Sources], LegacyScan]
     _by_name: dict[str, Neighbours] = field(default_factory=dict)
     _names: set[str] = field(default_factory=set)
@@ -75,7 +77,8 @@ class Explainer:
 
         if name not in self._by_name:
             cubins = (cubin for store in self.stores for cubin in store.scan(is_wanted))
-            self._by_name[name] = Neighbours([it._replace(data=b"", log="") for it in cubins])
+            variants = [it._replace(data=b"", log="") for it in cubins if not it.tuning]
+            self._by_name[name] = Neighbours(variants)
         return self._by_name[name]
 
     def _compare(self, wanted: Wanted, cubin: Cubin) -> Iterator[str]:
@@ -97,8 +100,11 @@ class Explainer:
         if cubin.origin == "disk":
             if not sources:
                 yield "the source is not here, and without it only a bundle can serve"
-            elif cubin.toolchain != self.toolchain:
-                yield _difference("the compiler", self.toolchain, cubin.toolchain)
+                return
+            toolchain = self.toolchain(template)
+            here = toolchain.description if toolchain else "not installed"
+            if cubin.toolchain != here:
+                yield _difference("the compiler", here, cubin.toolchain)
 
     def _legacy(self, variant: Variant, sources: Sources | None, cubin: Cubin) -> Iterator[str]:
         doubt = doubt_of_recipe(variant)
@@ -141,7 +147,21 @@ def _recipe(variant: Variant, cubin: Cubin) -> Iterator[str]:
     elif here != there:
         yield _difference("the order of the options", " ".join(here), " ".join(there))
     alike = replace(variant, entry=cubin.entry, defines=cubin.defines)
-    if replace(alike, template=replace(template, options=there)).recipe != cubin.recipe:
+    if replace(alike, template=replace(template, options=there)).recipe == cubin.recipe:
+        return
+    if template.is_module != bool(cubin.module):
+        kinds = ["a module" if it else "a kernel" for it in (template.is_module, cubin.module)]
+        yield _difference("it", *kinds)
+    elif template.link or template.structs or cubin.structs or "nvJitLink" in cubin.toolchain:
+        link, structs = (
+            [*map(os.path.basename, template.link)],
+            [it.name for it in template.structs],
+        )
+        yield (
+            f"link, structs or the constants differ: here they are {link}, {structs} and "
+            f"{variant.constants}"
+        )
+    else:
         yield f"the constants differ: here they are {variant.constants or 'not set'}"
 
 
@@ -178,6 +198,8 @@ def _missing_folders(sources: Sources, names: Iterable[str]) -> Iterator[str]:
 
 def _kind(label: str, cubin: Cubin) -> str:
     is_source = label == next(iter(cubin.files))
+    if label.startswith("<link[") and label.endswith(linker.SUFFIXES):
+        return "the linked file"
     return "the source" if is_source else "the folder" if label.endswith("/") else "header"
 
 

@@ -74,16 +74,19 @@ class Recorder:
             cwd = os.getcwd()
         except FileNotFoundError:
             cwd = "/"
-        folder, filename = os.path.split(template.path or "")
-        packages = template.include_packages
+        if_any = {
+            "include_packages": template.include_packages,
+            "structs": {it.name: it.fields for it in template.structs},
+            "link": [*map(_in_real_folder, template.link)],
+        }
         return {
-            "entry": template.entry,
-            "source": template.path and os.path.join(os.path.realpath(folder), filename),
+            "entry": template.entries if template.is_module else template.entry,
+            "source": template.path and _in_real_folder(template.path),
             "text": template.text,
             "defines": template.defines,
             "constants": template.constants,
             "include_dirs": [*map(os.path.realpath, template.include_dirs)],
-            **({"include_packages": packages} if packages else {}),
+            **{name: value for name, value in if_any.items() if value},
             "options": template.options,
             # These let a replay find the same files in another place.
             "folder": str(self.path.parent),
@@ -102,6 +105,11 @@ class Recorder:
             if line not in self._lines:
                 file.write(b"\n" * bool(torn) + line + b"\n")
         self._lines.add(line)
+
+
+def _in_real_folder(path: str) -> str:
+    folder, filename = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), filename)
 
 
 def forget_on_start(memo: Memo) -> None:

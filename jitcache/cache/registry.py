@@ -5,12 +5,13 @@ import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from .. import settings
 from ..arch import parse_arch, stand_ins
 from ..compiler import diagnostics, nvrtc
 from ..compiler.job import Project
-from ..compiler.keys import with_keys
+from ..compiler.keys import request_key, with_keys
 from ..compiler.process import Limits
 from ..compiler.sources import Sources
 from ..cubin import Cubin
@@ -18,6 +19,7 @@ from ..errors import CacheMiss, CompileError, UsageError, printable
 from ..locks import fork_safe_lock
 from ..runtime.frameworks import current_archs
 from ..runtime.function import Function
+from ..runtime.loaded_module import LoadedModule, ready_to_launch
 from ..runtime.preload import load_best
 from ..settings import StrPath
 from ..store import Found
@@ -88,11 +90,11 @@ class Registry:
         self._recorders = [recording.Recorder(record)] if record else []
         self._stats = Stats()
         self._usage = None if self.frozen else UsageLog(self._tiers.folder)
-        self._named: dict[tuple[object, ...], Function] = {}
+        self._named: dict[tuple[object, ...], Function | LoadedModule] = {}
         recording.forget_on_start(self)
 
-    def lookup(self, name: str, /, *, arch: str | None = None, **params: object) -> Function:
-        """Return a prebuilt kernel by name, with no source and no compiler.
+    def lookup(self, name: str, /, *, arch: str | None = None, **params: object) -> Any:
+        """Return a prebuilt `Function` or `LoadedModule` by name, with no source and no compiler.
 
         The bundles answer; where there are none, the disk cache's latest build of that name does.
         `arch` stands in for the current device, and then no GPU is needed before the first launch.
@@ -103,7 +105,7 @@ class Registry:
         except (KeyError, TypeError):
             target = None if arch is None else parse_arch(arch)
         find = partial(self._by_name, name, canonical_params(params), target)
-        return self._named.setdefault(call, Function(find, target))
+        return self._named.setdefault(call, ready_to_launch(find, target))
 
     def preload(self) -> list[Cubin]:
         """Load each bundled variant's best cubin onto the current device, and return those.
@@ -171,7 +173,7 @@ class Registry:
             if cubin := self._fetched(variant, archs, sources):
                 return cubin
             raise self._miss(wanted, "a frozen registry never compiles")
-        key = self._tiers.build_key(variant, sources)
+        key = self._tiers.build_key(request_key(variant, sources), sources)
         with self._tiers.disk.building(key, self._limits.seconds + _STORE_SECONDS):
             cubin = self._stored(variant, archs, sources) or self._fetched(variant, archs, sources)
             if cubin:
@@ -185,8 +187,9 @@ class Registry:
     ) -> Cubin | None:
         """If this NVRTC lacks the target, the first of `next_best` that it has is taken."""
         project, start = Project.on_disk(sources), time.perf_counter()
+        toolchain = self._tiers.toolchain_for(variant.template)
         try:
-            build = nvrtc.compile_variant(variant, project, self._tiers.toolchain, self._limits)
+            build = nvrtc.compile_variant(variant, project, toolchain, self._limits)
         except CompileError as error:
             if next_best and diagnostics.lacks_arch(error.log):
                 return self._compile(variant.for_arch(next_best[0]), sources, next_best[1:])
@@ -200,11 +203,13 @@ class Registry:
             sources = Sources(variant.template)
         except FileNotFoundError:
             return None
-        cubin = with_keys(*build, variant, sources, self._tiers.toolchain)
+        toolchain = self._tiers.toolchain_for(variant.template)
+        cubin = with_keys(build.cubin, build.readings, variant, sources, toolchain)
         if not cubin:
             return None
         _log.info("compiled %s in %.2f s", variant, seconds)
-        return self._serve(self._tiers.keep(Found(cubin, "", seconds), sources), variant.template)
+        kept = self._tiers.keep(Found(cubin, "", seconds), sources, build.ptx)
+        return self._serve(kept, variant.template)
 
     def _serve(self, found: Found, template: Template | None) -> Cubin:
         """Count and record a cubin on its way to the caller."""
@@ -257,8 +262,8 @@ def set_default_registry(registry: Registry | None) -> None:
     _default = registry
 
 
-def lookup(name: str, /, *, arch: str | None = None, **params: object) -> Function:
-    """Return a prebuilt kernel by name from the default registry: see `Registry.lookup`."""
+def lookup(name: str, /, *, arch: str | None = None, **params: object) -> Any:
+    """Return a prebuilt kernel or module from the default registry: see `Registry.lookup`."""
     return default_registry().lookup(name, arch=arch, **params)
 
 

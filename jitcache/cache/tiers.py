@@ -7,7 +7,7 @@ from pathlib import Path
 from .. import settings
 from ..compiler.keys import build_key, request_key
 from ..compiler.sources import Sources
-from ..compiler.toolchain import Toolchain, find_toolchain
+from ..compiler.toolchain import Toolchain, find_toolchain, with_linker
 from ..cubin import Cubin, name_key
 from ..errors import ToolchainError
 from ..store import Found
@@ -15,7 +15,7 @@ from ..store.bundle import Bundle
 from ..store.disk import DiskStore
 from ..store.location import host_folder
 from ..store.remote import Remote
-from ..variant import Variant, digest
+from ..variant import Template, Variant, digest
 from .explain import Explainer, Store, Wanted
 from .legacy import LegacyScan, doubt_of_recipe
 
@@ -55,8 +55,17 @@ class Tiers:
         except ToolchainError:
             return None
 
-    def build_key(self, variant: Variant, sources: Sources) -> str:
-        return build_key(request_key(variant, sources), self.toolchain)
+    def toolchain_for(self, template: Template) -> Toolchain:
+        return with_linker(self.toolchain) if template.link else self.toolchain
+
+    def installed_for(self, template: Template) -> Toolchain | None:
+        try:
+            return self.toolchain_for(template)
+        except ToolchainError:
+            return None
+
+    def build_key(self, request: str, sources: Sources) -> str:
+        return build_key(request, self.toolchain_for(sources.template))
 
     def by_source(self, best: Variant, archs: Sequence[str], sources: Sources) -> Found | None:
         """Return this node's build of these very files, for the first of `archs` that has one.
@@ -69,7 +78,7 @@ class Tiers:
             request = requests[arch] = request_key(variant, sources)
             if found := self._in_memory_or_bundles(request, variant, sources):
                 return _named(found, name)
-        if not (toolchain := self.installed_toolchain):
+        if not (toolchain := self.installed_for(best.template)):
             return None
         for arch in archs:
             request = requests.get(arch) or request_key(best.for_arch(arch), sources)
@@ -82,24 +91,25 @@ class Tiers:
 
     def from_remote(self, best: Variant, archs: Sequence[str], sources: Sources) -> Found | None:
         """Like `by_source`, for the remote. A hit is kept on disk."""
-        if not self.remote or not self.installed_toolchain:
+        if not self.remote or not self.installed_for(best.template):
             return None
         for variant in map(best.for_arch, archs):
-            if found := _walk(self.remote.get, self.build_key(variant, sources), sources)[1]:
+            key = self.build_key(request_key(variant, sources), sources)
+            if found := _walk(self.remote.get, key, sources)[1]:
                 found = _named(found, best.template.name)
                 return found if self._read_only else self._keep_on_disk(found, sources)
         return None
 
-    def keep(self, built: Found, sources: Sources) -> Found:
+    def keep(self, built: Found, sources: Sources, ptx: str = "") -> Found:
         """Store a new build, for this node and for the others."""
-        kept = self._keep_on_disk(built, sources)
+        kept = self._keep_on_disk(built, sources, ptx)
         self._keep_on_remote(built, sources)
         return kept
 
     def share(self, cubin: Cubin, sources: Sources) -> None:
         """Copy the disk cache's build of this cubin to the remote, unless a sound one is there."""
-        if self.remote and not self.remote.read_only and self.installed_toolchain:
-            key = build_key(cubin.request, self.toolchain)
+        if self.remote and not self.remote.read_only and self.installed_for(sources.template):
+            key = self.build_key(cubin.request, sources)
             if found := _walk(self.disk.get, key, sources)[1]:
                 self._keep_on_remote(found, sources)
 
@@ -107,10 +117,10 @@ class Tiers:
         """Keep a build that is being served in memory, and make it the latest of its name."""
         cubin = found.cubin
         if cubin.origin != "memory" and cubin.search is not None:
-            in_memory = Found(Cubin(*cubin[:-2], "memory", cubin.search), found.key)
+            in_memory = Found(cubin.served_from("memory"), found.key)
             self._memory.setdefault(cubin.request, []).insert(0, in_memory)
         if found.key and not found.is_latest:
-            self.disk.make_latest(found.key, name_key(cubin.name, cubin.params, cubin.arch))
+            self.disk.make_latest(found.key, cubin.name_key)
 
     def is_current(self, cubin: Cubin, variant: Variant, sources: Sources) -> bool:
         """Whether a bundle's cubin is what a compile of these files would give."""
@@ -147,9 +157,7 @@ class Tiers:
 
     def explainer(self, *, with_disk: bool = True) -> Explainer:
         stores: list[Store] = [*self.bundles, *([self.disk] if with_disk else [])]
-        toolchain = self.installed_toolchain if with_disk else None
-        description = toolchain.description if toolchain else "not installed"
-        return Explainer(stores, description, self.legacy_scan)
+        return Explainer(stores, self.installed_for, self.legacy_scan)
 
     def _in_memory_or_bundles(
         self, request: str, variant: Variant, sources: Sources
@@ -172,14 +180,14 @@ class Tiers:
     def _from_bundles(self, key: str) -> Iterator[Cubin]:
         return (cubin for bundle in self.bundles for cubin in bundle.find(key))
 
-    def _keep_on_disk(self, found: Found, sources: Sources) -> Found:
-        keys, _ = _walk(self.disk.get, build_key(found.cubin.request, self.toolchain), sources)
-        self.disk.put(keys[-1], found.cubin, found.seconds)
+    def _keep_on_disk(self, found: Found, sources: Sources, ptx: str = "") -> Found:
+        keys, _ = _walk(self.disk.get, self.build_key(found.cubin.request, sources), sources)
+        self.disk.put(keys[-1], found.cubin, found.seconds, ptx)
         return Found(found.cubin, keys[-1], found.seconds)
 
     def _keep_on_remote(self, found: Found, sources: Sources) -> None:
         if self.remote and not self.remote.read_only:
-            key = build_key(found.cubin.request, self.toolchain)
+            key = self.build_key(found.cubin.request, sources)
             keys, there = _walk(self.remote.get, key, sources)
             if not there:
                 self.remote.put(keys[-1], found.cubin, found.seconds)

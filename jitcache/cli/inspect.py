@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ..cubin import Cubin
+from ..compiler.disassembly import disassemble
+from ..cubin import Cubin, Variable
 from ..errors import CacheMiss, Error, UsageError, did_you_mean
 from ..settings import expand_home
-from .options import Archs, Bundles, Filter, Name, Params, select
+from .options import Archs, Bundles, Filter, Name, Params, open_tiers, select
 from .output import JsonFlag, finish, labelled, pairs, print_json, say, table
 
 _EM_CUDA = (190).to_bytes(2, "little")  # the machine in an ELF header
@@ -43,6 +44,8 @@ def show(
     param: Params = None,
     bundle: Bundles = None,
     extract: Annotated[Path | None, typer.Option(help="Write the cubin to this file.")] = None,
+    ptx: Annotated[bool, typer.Option("--ptx", help="Print its PTX.")] = False,
+    sass: Annotated[bool, typer.Option("--sass", help="Print its machine code.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Show variants in full: parameters, signature, resources, toolchain and compile log."""
@@ -53,20 +56,36 @@ def show(
         hint = did_you_mean(which, {cubin.name for cubin in stored}) or "; `jitcache ls` lists them"
         raise CacheMiss(f"no variant has the name or key {which!r}{hint}")
     if extract:
-        _extract(cubins, Path(expand_home(extract)))
-    text = "\n\n".join(labelled(_summary(cubin)) for cubin in cubins)
-    finish([_facts(cubin) for cubin in cubins], text, as_json)
+        _extract(_only(cubins), Path(expand_home(extract)))
+    code = {"ptx": _ptx(_only(cubins))} if ptx else {}
+    code |= {"sass": disassemble(_only(cubins).data)} if sass else {}
+    text = "\n\n".join(code.values() or (labelled(_summary(cubin)) for cubin in cubins))
+    finish([_facts(cubin) | code for cubin in cubins], text, as_json)
 
 
-def _extract(cubins: list[Cubin], path: Path) -> None:
+def _only(cubins: list[Cubin]) -> Cubin:
     if (count := len({cubin.key for cubin in cubins})) > 1:
         raise UsageError(f"{count} variants match: pick one by its key, or by --arch and --param")
+    return cubins[0]
+
+
+def _ptx(cubin: Cubin) -> str:
+    disk = open_tiers(()).disk
+    if text := disk.ptx(cubin):
+        return text
+    raise CacheMiss(
+        f"only the cache that compiled a variant has its PTX, and {disk.folder} did not: "
+        "build it with an empty JITCACHE_DIR and no remote, or use --sass"
+    )
+
+
+def _extract(cubin: Cubin, path: Path) -> None:
     try:
         if path.is_file() and not _holds_a_cubin(path):
             raise UsageError(
                 f"{path} is no cubin, and is left as it is: remove it, or name another"
             )
-        path.write_bytes(cubins[0].data)
+        path.write_bytes(cubin.data)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}") from None
 
@@ -78,19 +97,32 @@ def _holds_a_cubin(path: Path) -> bool:
 
 
 def _facts(cubin: Cubin) -> dict[str, Any]:
-    facts = cubin._asdict()
+    facts = {name: it for name, it in cubin._asdict().items() if it is not None or name == "search"}
     facts["bytes"] = len(facts.pop("data"))
     facts["signature"] = [argument._asdict() for argument in cubin.signature]
     return facts
 
 
+def _signature(kernel: Cubin) -> str:
+    return f"{kernel.entry}({', '.join(argument.type for argument in kernel.signature)})"
+
+
+def _variable(name: str, variable: Variable) -> str:
+    if not variable["element"]:
+        return f"{name}, of {variable['size']} bytes"
+    length = f"[{variable['length']}]" if variable["length"] else ""
+    return f"{'const ' * variable['const']}{variable['element']} {name}{length}"
+
+
 def _summary(cubin: Cubin) -> dict[str, str]:
+    variables = cubin.module["variables"] if cubin.module else {}
     return {
         "name": cubin.name,
         "key": cubin.key,
         "parameters": pairs(cubin.params),
         "arch": cubin.arch,
-        "signature": f"{cubin.entry}({', '.join(argument.type for argument in cubin.signature)})",
+        "signature": "\n".join(map(_signature, cubin.kernels.values())),
+        "variables": "\n".join(map(_variable, variables, variables.values())),
         "defines": pairs(cubin.defines),
         "options": " ".join(cubin.options),
         "constants": pairs(cubin.constants),

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..arch import arch_number
@@ -14,6 +14,9 @@ from .packages import PACKAGES
 from .scan import scan
 from .sources import Sources
 from .toolchain import Toolchain
+
+STRUCTS = "structs="
+"""What the compiler calls the checks of a kernel's `structs`, as if they were a file."""
 
 _MAX_ERRORS, _MAX_COLUMNS = 3, 400
 
@@ -40,7 +43,8 @@ _ADVICE = {
         "take: use CUB's block and warp algorithms, or <algorithm>"
     ),
     r"Unresolved extern|extern declaration of the entity": (
-        "nothing is linked to a kernel: include the file that defines it"
+        "nothing is linked to it: include the file that defines this, or name that file in a "
+        "Module's link="
     ),
 }
 
@@ -65,6 +69,22 @@ def resources(log: str, symbol: str) -> dict[str, int]:
 def without_timings(log: str) -> str:
     """Drop the lines that differ between two runs of one compile."""
     return re.sub(r"(?m)^ptxas info\s*: Compile time.*\n?", "", log)
+
+
+def link_failure(log: str, folders: Mapping[str, str]) -> str:
+    """Return the linker's first errors, with the paths of the files that they name."""
+    for name, path in folders.items():
+        log = log.replace(f"/{name}/", f"{path}/")
+    telling = (
+        it for it in log.splitlines() if not re.match(r"info|ptxas info|ERROR \d+: finish|\s*$", it)
+    )
+    lines = [line[:_MAX_COLUMNS] for line in telling][: 2 * _MAX_ERRORS]
+    if re.search("Undefined reference|Unresolved extern", log):
+        lines.append(
+            "name the file that defines it in link=, and declare it there as it is declared here; "
+            "a fatbin or an object must hold relocatable code for this architecture"
+        )
+    return "\n".join(lines)
 
 
 def lacks_arch(log: str) -> bool:
@@ -99,6 +119,10 @@ class Failure(NamedTuple):
         for name, path in (self.project.folders | toolchain_folders(self.toolchain)).items():
             error = error.replace(f"/{name}/", f"{path}/")
         lines = [it for it in error.splitlines() if it.strip() and "jitcache_probe" not in it]
+        if error.startswith(STRUCTS):  # their C++ is not the user's, and would tell nothing
+            return [
+                re.sub(r"^.*?error: (static assertion failed with )?", "in structs: ", lines[0])
+            ]
         lines = lines if len(lines) <= 6 else [*lines[:5], lines[-1]]
         lines = [re.sub(rf" at line \d+ of {_REQUEST}", "", line) for line in lines]
         return [
@@ -110,7 +134,8 @@ class Failure(NamedTuple):
         of_the_entry = [it for it in errors if "jitcache_probe" not in it]
         telling = [it for it in of_the_entry if "Error in parsing" not in it] or errors
         cause = telling[0].partition("\n")[0].partition("error: ")[2]
-        entry = self.variant.entry
+        entries = [*map(self.variant.fill, self.variant.template.entries)]
+        entry = next((it for it in entries if _names(telling[0], it)), self.variant.entry)
         if not of_the_entry:
             return f"in the constants {self.variant.constants}: {cause}"
         if "instance of overloaded function" in cause:
@@ -157,6 +182,11 @@ class Failure(NamedTuple):
             "add its folder to include_dirs; headers are searched beside the source, there, and "
             f"among those of {self.toolchain.description}"
         )
+
+
+def _names(error: str, entry: str) -> bool:
+    """Whether the code that an error quotes is this entry."""
+    return bool(re.search(rf"(?<![\w:]){re.escape(entry)}(?![\w<])", error.partition("\n")[2]))
 
 
 def _unknown_arch(arch: str, version: tuple[int, int], archs: Sequence[int]) -> str:

@@ -1,5 +1,7 @@
 """Writes out all that a worker needs for one run of NVRTC."""
 
+import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..dtypes import find_dtype
@@ -12,7 +14,7 @@ from .scan import scan
 from .sources import Sources
 from .std_headers import REPLACEMENTS, STD_HEADERS
 from .toolchain import Toolchain
-from .worker.files import SOURCE_FOLDER, shortest_label
+from .worker.files import SOURCE_FOLDER, shortest_label, split_label
 from .worker.snapshot import Tree
 
 STAND_INS, REPLACED = "<std>", "<replaced>"
@@ -27,12 +29,22 @@ _SINCE_12_9 = (
 _CONFIGURING = ("_", "CUDA_", "CCCL_", "LIBCUDACXX_", "NV_", "CUTLASS_", "NDEBUG")
 
 
+class Unit(NamedTuple):
+    """One source, and what to ask of its compile."""
+
+    label: str
+    expressions: Sequence[str] = ()
+    options: Sequence[str] = ()
+    epilogue: str = ""  # C++ that follows the source
+
+
 class Project(NamedTuple):
     """A kernel's files, for a worker."""
 
     search_path: list[str]  # the names of the project's folders
     folders: dict[str, str]  # paths by name, packages included
     texts: dict[str, tuple[str, str]]  # as in `Tree`
+    linked: Sequence[str] = ()  # the labels of the files that a module is linked with
 
     @classmethod
     def on_disk(cls, sources: Sources) -> "Project":
@@ -43,8 +55,14 @@ class Project(NamedTuple):
                 wheel = packages.PACKAGES[name].wheel
                 raise UsageError(f"include_packages names {name}: run pip install {wheel}")
         folders = sources.folders | {name: path for name, path in installed.items() if path}
+        for label, path in sources.linked.items():
+            if not os.path.isfile(path):
+                raise UsageError(f"link names {path}, and there is no such file")
+            folders[split_label(label)[0]] = os.path.dirname(path)
         given = [] if sources.text is None else [(sources.filename, sources.text, "text")]
-        return cls([*sources.folders], folders, dict(_text(*file) for file in given))
+        return cls(
+            [*sources.folders], folders, dict(_text(*file) for file in given), [*sources.linked]
+        )
 
     @classmethod
     def packed(cls, sources: Sources) -> "Project":
@@ -61,7 +79,7 @@ def toolchain_folders(toolchain: Toolchain) -> dict[str, str]:
 
 
 def write_job(
-    variant: Variant, project: Project, toolchain: Toolchain, extras: Extras
+    variant: Variant, unit: Unit, project: Project, toolchain: Toolchain, extras: Extras
 ) -> dict[str, Any]:
     own = toolchain_folders(toolchain)
     stand_ins = {f"{STAND_INS}/{name}": text for name, text in STD_HEADERS.items()}
@@ -74,9 +92,11 @@ def write_job(
         | {it: toolchain.own_entries[own[it]] for it in own},
     )
     named = (packages.PACKAGES[name].folders for name in variant.template.include_packages)
+    is_linked, own_folder = unit.label in project.linked, split_label(unit.label)[0]
     # Packages follow the toolchain, since one may share its folder with another CUDA's headers.
     search_path = [
-        *project.search_path,
+        *([own_folder] if is_linked else []),
+        *(name for name in project.search_path if not (is_linked and name == SOURCE_FOLDER)),
         REPLACED,
         *own,
         *sum(named, ()),
@@ -94,13 +114,15 @@ def write_job(
         "--ptxas-options=-v",
         *(_SINCE_12_9 if toolchain.version >= (12, 9) else ()),
         *for_nvrtc(variant.template.options),
+        *unit.options,
     ]
     return {
         "library": toolchain.library,
         "tree": tree,
-        "filename": variant.template.filename,
+        "filename": f"/{unit.label}" if is_linked else unit.label,
+        "epilogue": unit.epilogue,
         "options": options,
-        "expressions": [variant.entry, probe.question(variant.entry, variant.constants.values())],
+        "expressions": unit.expressions,
     }
 
 

@@ -11,7 +11,8 @@ _REFUSED = {
     r"-I|--?include-path|-isystem|--system-include": "use include_dirs",
     r"--?(arch|gpu-architecture|gencode|generate-code|code|gpu-code)\b": "pass arch when compiling",
     r"--?(\w+-)?pch\b": "precompiled headers can serve stale code",
-    r"--?(dlto|dlink-time-opt|optix-ir|ptx)(=|$)": "it gives no cubin",
+    r"--?(optix-ir|ptx)(=|$)": "it gives no cubin",
+    r"--?(dlto|dlink-time-opt)(=|$)": "it gives no cubin, but for a Module with link=",
     r"--?(optf|options-file)\b": "list the file's options themselves",
 }
 
@@ -36,7 +37,8 @@ _NO_EFFECT = re.compile(
 SEPARATE_COMPILATION = re.compile(
     r"--?((rdc|relocatable-device-code)[= ]true|dc|device-c|ewp|extensible-whole-program)"
 )
-_EXTERN_VARIABLE = "--diag-error=20044"  # else it warns, and defines the variable as zero
+LINK_TIME_OPTIMISATION = re.compile(r"--?(dlto|dlink-time-opt)")
+EXTERN_VARIABLE = "--diag-error=20044"  # else it warns, and defines the variable as zero
 
 
 def checked_option(option: object) -> str:
@@ -50,11 +52,16 @@ def checked_option(option: object) -> str:
     return option
 
 
+def checked_link_option(option: object) -> str:
+    is_lto = isinstance(option, str) and LINK_TIME_OPTIMISATION.fullmatch(option)
+    return str(option) if is_lto else checked_option(option)
+
+
 def for_nvrtc(options: Iterable[str]) -> Iterator[str]:
     """Yield the options that bear on the cubin. What is not known here is left to NVRTC."""
     for option in joined(options):
         if SEPARATE_COMPILATION.fullmatch(option):
-            yield _EXTERN_VARIABLE  # compiled whole, since an unlinked object cannot be launched
+            yield EXTERN_VARIABLE  # compiled whole, since an unlinked object cannot be launched
         elif re.fullmatch(r"--?std=c\+\+(03|11|14)", option):
             yield "-std=c++17"
         elif re.fullmatch(r"--?Werror=all-warnings", option):
@@ -63,7 +70,7 @@ def for_nvrtc(options: Iterable[str]) -> Iterator[str]:
             yield from (f"--ptxas-options={it}" for it in re.split(r",(?=-)", passed_on[1]))
         elif option.startswith("-Xcudafe="):
             yield from option.split("=", 1)
-        elif not _NO_EFFECT.fullmatch(option):
+        elif not (_NO_EFFECT.fullmatch(option) or LINK_TIME_OPTIMISATION.fullmatch(option)):
             yield option
 
 

@@ -18,6 +18,11 @@ def question(entry: str, constants: Iterable[str]) -> str:
     return f"jitcache_probe::report<decltype(jitcache_probe::describe({entry})){values}>"
 
 
+def type_question(cpp_type: str, constants: Iterable[str] = ()) -> str:
+    """Ask about a type, as if it were a kernel's one parameter."""
+    return question(f"(void (*)({cpp_type}))0", constants)
+
+
 def read_types(mangled: str) -> list[tuple[str, str]]:
     """Return each parameter's type and its base type."""
     text = b"".join(int(word).to_bytes(8, "little") for word in re.findall(r"Ly(\d+)E", mangled))

@@ -59,7 +59,7 @@ def run_worker(job: dict[str, Any], limits: Limits) -> dict[str, Any]:
         )
     if not result:
         raise CompileError(_cause_of_death(worker.returncode, stderr), stderr)
-    return result
+    return result | {"printed": stderr}
 
 
 def stop_workers() -> None:

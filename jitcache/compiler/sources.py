@@ -44,6 +44,11 @@ class Sources:
             self.text = None
             self.folders = {SOURCE_FOLDER: os.path.dirname(template.path), **self.folders}
         self._paths: dict[str, str | None] = {**self.folders}  # with the packages, once asked for
+        self.linked: dict[str, str] = {}
+        """The paths of the files that a module is linked with, by label."""
+        for i, path in enumerate(template.link):
+            self._paths[f"<link[{i}]>"], name = os.path.split(path)
+            self.linked[f"<link[{i}]>/{name}"] = path
         source = self._reading(self.filename)
         if source is None:
             raise FileNotFoundError(template.path)

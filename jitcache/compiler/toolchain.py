@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -32,6 +32,10 @@ _LIBRARY_WHEEL = {
     12: ("nvidia_cuda_nvrtc_cu12", "cuda_nvrtc/lib"),
     13: ("nvidia_cuda_nvrtc", "cu13/lib"),
 }
+_LINKER_WHEEL = {
+    12: ("nvidia_nvjitlink_cu12", "nvjitlink/lib"),
+    13: ("nvidia_nvjitlink", "cu13/lib"),
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Toolchain:
     description: str
     """Names the exact build of the library and of each set of headers; part of every disk key."""
     header_wheels: tuple[str, ...] = ()  # their dist-info folders, where other wheels share theirs
+    linker: str | None = None  # nvJitLink, for a module that is linked
 
     @cached_property
     def own_entries(self) -> dict[str, list[str] | None]:
@@ -84,6 +89,34 @@ def find_toolchain(major: int | None = None) -> Toolchain:
     )
 
 
+@cache
+def with_linker(toolchain: Toolchain) -> Toolchain:
+    """Add an nvJitLink that can read this NVRTC's output. Its version then enters every key."""
+    major, minor = toolchain.version
+    for library, version, build in _linkers(major):
+        if version >= toolchain.version and os.path.exists(library):
+            description = f"{toolchain.description}, nvJitLink {build}"
+            return replace(toolchain, linker=library, description=description)
+    wheel = _LINKER_WHEEL[major][0].replace("_", "-")
+    raise ToolchainError(
+        f"link= needs nvJitLink {major}.{minor} or a later {major}.x; "
+        f"run pip install '{wheel}>={major}.{minor},<{major + 1}'"
+    )
+
+
+def _linkers(major: int) -> Iterator[tuple[str, tuple[int, ...], str]]:
+    """Yield each library that may be there, its release, and what names its exact build."""
+    filename, (wheel, folder) = f"libnvJitLink.so.{major}", _LINKER_WHEEL[major]
+    if installed := _installed_wheels().get(wheel):
+        build, root = installed
+        yield str(root / folder / filename), tuple(map(int, build.split(".")[:2])), build
+    for root, release in _toolkits():
+        for library in (root / name / filename for name in ("lib64", "lib")):
+            if library.exists():
+                build = library.resolve().name.removeprefix("libnvJitLink.so.")
+                yield str(library), release, f"{build} ({library.stat().st_size} bytes)"
+
+
 def _installed_wheels() -> dict[str, tuple[str, Path]]:
     """Map NVIDIA's wheels to their versions and `nvidia` folders; importlib.metadata is slower."""
     wheels: dict[str, tuple[str, Path]] = {}
@@ -93,7 +126,7 @@ def _installed_wheels() -> dict[str, tuple[str, Path]]:
         except OSError:
             continue
         for name in names:
-            if name.startswith("nvidia_cuda_") and name.endswith(".dist-info"):
+            if name.startswith("nvidia_") and name.endswith(".dist-info"):
                 wheel, _, version = name.removesuffix(".dist-info").partition("-")
                 wheels.setdefault(wheel, (version, Path(folder, "nvidia").absolute()))
     return wheels

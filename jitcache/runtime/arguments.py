@@ -2,11 +2,13 @@
 
 import ctypes
 import struct
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..cubin import Cubin
 from ..errors import UsageError
 from .converters import converter_for
+from .tensormap import TensorMap
 
 
 class ArgumentBuffer(NamedTuple):
@@ -15,12 +17,21 @@ class ArgumentBuffer(NamedTuple):
     pointers: object  # owns the table
 
 
+def flattened(values: Iterable[Any]) -> Iterator[Any]:
+    """Yield the values with structs and lists taken apart, and each tensor map as its array."""
+    for value in values:
+        if isinstance(value, Mapping | list | tuple):
+            yield from flattened(value.values() if isinstance(value, Mapping) else value)
+        else:
+            yield value.array if isinstance(value, TensorMap) else value
+
+
 class Signature:
     """A kernel's parameters."""
 
     def __init__(self, cubin: Cubin) -> None:
         self._name, self._arguments = cubin.name, cubin.signature
-        self.converters = [converter_for(argument) for argument in cubin.signature]
+        self.converters = [converter_for(it, cubin.structs) for it in cubin.signature]
         layout, end = "<", 0
         for argument, converter in zip(cubin.signature, self.converters, strict=True):
             layout += f"{argument.offset - end}x{converter.format}"

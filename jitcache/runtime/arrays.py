@@ -22,6 +22,7 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
     device: int | None  # None for memory that is not a GPU's
+    itemsize: int
 
 
 class _DLTensor(ctypes.Structure):
@@ -58,10 +59,19 @@ def describe_array(value: Any, stream: int | None = None) -> Array:
         strides = tuple(stride * value.element_size() for stride in value.stride())
         dtype = str(value.dtype).removeprefix("torch.")
         device = value.get_device() if value.is_cuda else None
-        return Array(value.data_ptr(), dtype, tuple(value.shape), strides, device)
+        return Array(
+            value.data_ptr(), dtype, tuple(value.shape), strides, device, value.element_size()
+        )
     if is_cupy_array(type(value)):
         memory = value.data
-        return Array(memory.ptr, value.dtype.name, value.shape, value.strides, memory.device_id)
+        return Array(
+            memory.ptr,
+            value.dtype.name,
+            value.shape,
+            value.strides,
+            memory.device_id,
+            value.itemsize,
+        )
     if hasattr(value, "__dlpack__"):
         return _from_dlpack(value, stream)
     return _from_cuda_interface(value.__cuda_array_interface__, stream)
@@ -95,7 +105,7 @@ def _from_dlpack(value: Any, stream: int | None) -> Array:
     )
     dtype = _DLPACK_NAMES.get((tensor.code, tensor.bits), f"DLPack type {tensor.code}")
     device = tensor.device_id if on_gpu else None
-    return Array(tensor.data + tensor.byte_offset, dtype, shape, strides, device)
+    return Array(tensor.data + tensor.byte_offset, dtype, shape, strides, device, itemsize)
 
 
 def _from_cuda_interface(interface: dict[str, Any], stream: int | None) -> Array:
@@ -107,4 +117,4 @@ def _from_cuda_interface(interface: dict[str, Any], stream: int | None) -> Array
     if stream is not None and producer not in (None, stream or _LEGACY_STREAM):
         driver.order_streams(producer, stream)
     device = driver.pointer_device(address) if address else current_device()
-    return Array(address, "bool" if kind == "b" else dtype, shape, strides, device)
+    return Array(address, "bool" if kind == "b" else dtype, shape, strides, device, itemsize)

@@ -6,12 +6,14 @@ import numbers
 import re
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
-from ..cubin import Argument
+from ..cubin import Argument, StructInfo
 from ..dtypes import DType, find_dtype
 from ..errors import UsageError
 from .arrays import describe_array, is_array, may_name_a_stream, wait_for
+from .layout import Layout
 from .tensormap import TensorMap
 
 _SAME_AS = {"long": "int64", "unsigned long": "uint64"}
@@ -33,7 +35,9 @@ class Converter(ABC):
     def convert(self, value: Any, device: int, stream: int) -> Any: ...
 
 
-def converter_for(argument: Argument) -> Converter:
+def converter_for(argument: Argument, structs: Mapping[str, StructInfo] | None = None) -> Converter:
+    if structs and argument.base in structs:
+        return NamedStruct(argument.base, structs[argument.base])
     if argument.base.endswith("*"):
         return Pointer(argument.base[:-1])
     dtype = _dtype("int8" if argument.base == "char" else argument.base)
@@ -168,10 +172,43 @@ class Struct(Converter):
             try:
                 data = memoryview(value).tobytes()
             except TypeError:
+                hint = "; to give fields by name, list them in structs=" * isinstance(
+                    value, Mapping
+                )
                 raise UsageError(
                     f"expected {self.size} bytes as a ctypes structure, a numpy record, bytes "
-                    f"or a TensorMap, not {type(value).__name__}"
+                    f"or a TensorMap, not {type(value).__name__}{hint}"
                 ) from None
         if len(data) != self.size:
             raise UsageError(f"the value has {len(data)} bytes, and the kernel takes {self.size}")
         return data
+
+
+class NamedStruct(Struct):
+    """Also takes its fields by name, and checks each as it would a parameter of that type."""
+
+    def __init__(self, name: str, info: StructInfo) -> None:
+        self._layout = Layout.parse(name, info["fields"])
+        super().__init__(self._layout.size)
+        self._fields: dict[int, tuple[str, Converter]] = {}  # by offset
+        for path, offset, kind in self._layout.places():
+            dtype = find_dtype(kind)
+            cpp = dtype.cpp if dtype else info["pointers"][path]
+            self._fields[offset] = path, converter_for(Argument(cpp, cpp, offset, 0))
+
+    def convert(self, value: Any, device: int, stream: int) -> bytes:
+        if not isinstance(value, Mapping):
+            return super().convert(value, device, stream)
+        data = bytearray(self.size)
+        for offset, form, given in self._layout.leaves(value):
+            path, converter = self._fields[offset]
+            try:
+                if not form.endswith("s"):
+                    given = converter.convert(given, device, stream)
+                elif type(given) is not bytes:
+                    kind = type(given).__name__
+                    raise UsageError(f"an array takes a list and a struct a dict, not {kind}")
+            except UsageError as error:
+                raise UsageError(f"field {path}: {error}") from None
+            struct.pack_into("<" + form, data, offset, given)
+        return bytes(data)

@@ -9,13 +9,12 @@ from ..arch import compatible_archs
 from ..cubin import Cubin
 from ..errors import UsageError
 from . import driver
-from .arguments import ArgumentBuffer, Signature
+from .arguments import ArgumentBuffer, Signature, flattened
 from .arrays import may_name_a_stream, wait_for
 from .frameworks import current_device, device_getter, stream_getter, stream_handle
-from .launcher import write_launcher
-from .module import Dims, LaunchShape, Module
+from .launcher import Preset, write_launcher
+from .module import Dims, LaunchShape, Module, Occupancy
 from .prepared import PreparedLaunch
-from .tensormap import TensorMap
 
 _MAX_CONFIGS = 4096
 
@@ -33,6 +32,8 @@ class Function(partial[None]):
 
     # Being a `partial` with no arguments sends a call straight to the launcher that was written for
     # the latest call's types. Python's own way to `__call__` would add a tenth to a launch.
+
+    _preset: Preset | None = None
 
     if TYPE_CHECKING:
 
@@ -59,7 +60,7 @@ class Function(partial[None]):
         self._configs: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self._thread = threading.local()
         self._use(self._first_launch)
-        self.cubin: Cubin = find([arch]) if arch else self.load_on(current_device()).cubin
+        self.cubin: Cubin = find((arch,)) if arch else self.load_on(current_device()).cubin
         """The cubin for the architecture or device that the function was made for."""
 
     def __get__(self, *_: object) -> Self:
@@ -100,8 +101,8 @@ class Function(partial[None]):
         shape = LaunchShape(grid, block, smem, cluster, pdl, cooperative)
         run = PreparedLaunch(partial(self.load_on, gpu), buffer, shape).run
         get_stream = stream_getter(map(type, args))
-        arrays = (it.array if isinstance(it, TensorMap) else it for it in args)
-        foreign = [it for it in arrays if may_name_a_stream(it)]
+        values = [*flattened(args)]
+        foreign = [it for it in values if may_name_a_stream(it)]
 
         def launch(*, stream: object = None if stream is None else given) -> None:
             queue = get_stream(gpu) if stream is None else stream_handle(stream)
@@ -109,8 +110,27 @@ class Function(partial[None]):
                 wait_for(array, queue)
             run(queue)
 
-        vars(launch)["keeps_alive"] = (args, stream)
+        vars(launch)["keeps_alive"] = (args, values, stream)
         return launch
+
+    def occupancy(
+        self, *, block: Dims | None = None, smem: int | None = None, cluster: Dims | None = None
+    ) -> Occupancy:
+        """Return how many blocks of this shape the current device runs at once."""
+        return self.load_on(current_device()).occupancy(block, smem, cluster)
+
+    def attribute(self, name: str) -> int:
+        """Return one of the driver's CU_FUNC_ATTRIBUTE_ values, such as "max_threads_per_block"."""
+        return self.load_on(current_device()).attribute(name)
+
+    def set_attribute(self, name: str, value: int) -> None:
+        """Set one on the current device, such as "preferred_shared_memory_carveout"."""
+        self.load_on(current_device()).set_attribute(name, value)
+
+    @property
+    def handle(self) -> int:
+        """The driver's CUfunction in the current context. It is never unloaded."""
+        return int(self.load_on(current_device()).handle)
 
     def load_on(self, device: int) -> Module:
         """Return the kernel as it is loaded on a device, from the cubin for that device."""
@@ -136,6 +156,7 @@ class Function(partial[None]):
             self._launchers[kinds] = write_launcher(
                 self._signature,
                 kinds,
+                self._preset,
                 thread=self._thread,
                 configs=self._configs,
                 configure=self._configure,
@@ -162,6 +183,8 @@ class Function(partial[None]):
         launcher = self._switch_launcher(args)
         if launcher is tried:
             buffer = self._thread.buffer
+            if self._preset and shape[0] is None:  # its error is raised from here
+                shape = (self._preset.find_grid(*args), *shape[1:])
             gpu, queue = self._pack(buffer, args, device, stream)
             self.load_on(gpu).launch_carefully(buffer.table, status, queue, LaunchShape(*shape))
         else:

@@ -6,10 +6,10 @@ everything else, and every error, to the general code.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import driver
 from .arguments import Signature
@@ -25,6 +25,7 @@ def launch(
         [{names}] = args
         if {other_types}:
             raise TypeError
+        {find_grid}
         {locate}
         if stream is None:
             queue = get_stream(gpu)
@@ -52,8 +53,15 @@ _LOCATE_BY_TENSOR = """context, gpu = None, {0}.get_device()
 _LOCATE = "context, gpu = locate(args) if device is None else (None, device)"
 
 
+class Preset(NamedTuple):
+    """The shape that a function launches with, where its caller gives none."""
+
+    find_grid: Callable[..., Any]  # of the launch's arguments
+    keywords: Mapping[str, Any]
+
+
 def write_launcher(
-    signature: Signature, kinds: tuple[type, ...], **scope: Any
+    signature: Signature, kinds: tuple[type, ...], preset: Preset | None, **scope: Any
 ) -> Callable[..., None]:
     """Return the launch function. `scope` gives `thread`, `configs`, `configure` and `general`."""
     scope.update(
@@ -74,6 +82,7 @@ def write_launcher(
         values.append(_write_value(name, kind, converter, refusals, scope))
     source = _LAUNCH.format(
         names=", ".join(names),
+        find_grid=f"grid = find_grid({', '.join(names)}) if grid is None else grid" * bool(preset),
         other_types=" or ".join(f"type({name}) is not type_{name}" for name in names) or False,
         locate=_LOCATE_BY_TENSOR.format(first_tensor) if first_tensor else _LOCATE,
         refusals=" or ".join(refusals) or False,
@@ -81,6 +90,9 @@ def write_launcher(
     )
     exec(_compile(source), scope)
     launch: Callable[..., None] = scope["launch"]
+    if preset:
+        scope["find_grid"] = preset.find_grid
+        launch.__kwdefaults__ = {**(launch.__kwdefaults__ or {}), "grid": None, **preset.keywords}
     return launch
 
 

@@ -1,23 +1,28 @@
 """Layout: a C++ struct's fields by name, so that no launch packs its parameters by position."""
 
+import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Union
 
+from ..dtypes import find_dtype
 from ..errors import UsageError, did_you_mean
 from ..variant import digest
 
-_FORMATS = {"pointer": "Q", "float32": "f", "float64": "d"}
+_FORMATS = {"pointer": "Q", "bool": "?", "float32": "f", "float64": "d"}
 _FORMATS |= {"int8": "b", "int16": "h", "int32": "i", "int64": "q"}
 _FORMATS |= {"uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"}
 
+# They follow a kernel's source, where a define such as T or N is in force.
 _TRAITS = """
-template <class T> constexpr bool is_pointer = false;
-template <class T> constexpr bool is_pointer<T*> = true;
-template <class T> constexpr bool is_float = T(0.5) > T(0);
-template <class T> constexpr bool is_signed = T(-1) < T(1);
-template <class T> struct Element;
-template <class T, int N> struct Element<T[N]> { using type = T; };
+template <class Type_> char takes_pointer(Type_*);
+long long takes_pointer(...);
+template <class Type_> constexpr bool is_pointer = sizeof(takes_pointer(Type_())) == 1;
+template <class Type_> constexpr bool is_bool = Type_(2) == Type_(1);
+template <class Type_> constexpr bool is_float = !is_bool<Type_> && Type_(0.5) > Type_(0);
+template <class Type_> constexpr bool is_signed = Type_(-1) < Type_(1);
+template <class Type_> struct Element;
+template <class Type_, int Count_> struct Element<Type_[Count_]> { using type = Type_; };
 """
 
 
@@ -70,6 +75,21 @@ class Layout:
             end = self.offsets[field] + size
         self.size: int = end + -end % self.alignment
 
+    @classmethod
+    def parse(cls, name: str, fields: Mapping[str, Any]) -> "Layout":
+        """Read fields as `Kernel`'s `structs` has them: `{"x": "pointer", "taps": "int32[4]"}`."""
+        if not isinstance(fields, Mapping) or not fields:
+            raise UsageError(f"the struct {name} needs its fields' types by name, not {fields!r}")
+        for field in fields:
+            if not re.fullmatch(r"[A-Za-z_]\w*", str(field)):
+                raise UsageError(f"{name}: {field!r} is not the name of a field")
+        return cls(name, **{it: _parse_kind(f"{name}.{it}", fields[it]) for it in fields})
+
+    def places(self) -> Iterator[tuple[str, int, FieldType]]:
+        """Yield the path, offset and type of each number and pointer."""
+        for field, kind in self.fields.items():
+            yield from _places(field, self.offsets[field], kind)
+
     def pack(self, values: Mapping[str, Any]) -> bytes:
         """Return the struct's bytes. Every field needs a value, and None stands for zeros."""
         data = bytearray(self.size)
@@ -98,6 +118,25 @@ class Layout:
         """Return C++ that compiles only if the struct has just these fields, types and offsets."""
         checks = "\n".join(_assertions(self, self.name, self.name))
         return f"namespace jitcache_layout_{digest(self.name)[:16]} {{{_TRAITS}{checks}\n}}\n"
+
+
+def _parse_kind(label: str, kind: Any) -> FieldType:
+    if not isinstance(kind, str):
+        return Layout.parse(label, kind)
+    if array := re.fullmatch(r"(\w+)\[([1-9]\d{0,4})\](.*)", kind):
+        return Repeated(_parse_kind(label, array[1] + array[3]), int(array[2]))
+    return dtype.name if (dtype := find_dtype(kind)) else kind
+
+
+def _places(path: str, offset: int, kind: FieldType) -> Iterator[tuple[str, int, FieldType]]:
+    if isinstance(kind, Layout):
+        yield from ((f"{path}.{rest}", offset + at, it) for rest, at, it in kind.places())
+    elif isinstance(kind, Repeated):
+        size, _ = _size_and_alignment(kind.element)
+        for index in range(kind.length):
+            yield from _places(f"{path}[{index}]", offset + index * size, kind.element)
+    else:
+        yield path, offset, kind
 
 
 def _size_and_alignment(kind: FieldType) -> tuple[int, int]:
@@ -143,6 +182,8 @@ def _assertions(kind: FieldType, cpp: str, label: str) -> Iterator[str]:
     yield check(f"sizeof({cpp}) == {size}", f"does not have {size} bytes")
     if kind == "pointer":
         yield check(f"is_pointer<{cpp}>", "is no pointer")
+    elif kind == "bool":
+        yield check(f"is_bool<{cpp}>", "is no bool")
     elif isinstance(kind, str):
         floating, signed = (str(it).lower() for it in ("float" in kind, not kind.startswith("u")))
         same = f"is_float<{cpp}> == {floating} && is_signed<{cpp}> == {signed}"
@@ -156,6 +197,6 @@ def _assertions(kind: FieldType, cpp: str, label: str) -> Iterator[str]:
             yield from _assertions(kind.fields[field], f"decltype({member})", f"{label}.{field}")
         # A field that was added in padding moves nothing, but takes one more initialiser.
         test, braces = f"longer_{digest(label)[:16]}", ", ".join(["{}"] * (kind._members + 1))
-        yield f"template <class T, class = decltype(T{{{braces}}})> char {test}(int);"
-        yield f"template <class T> long long {test}(...);"
+        yield f"template <class Type_, class = decltype(Type_{{{braces}}})> char {test}(int);"
+        yield f"template <class Type_> long long {test}(...);"
         yield check(f"sizeof({test}<{cpp}>(0)) > 1", "has a field that its layout lacks")

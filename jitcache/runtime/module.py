@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..arch import compatible_archs
 from ..cubin import Cubin
-from ..errors import Error, UsageError
+from ..errors import Error, UsageError, did_you_mean
 from ..variant import describe
 from . import driver
 from .versions import load_failure
@@ -22,7 +22,27 @@ _MAX_BLOCK = (1024, 1024, 64)
 _MAX_CLUSTER = (16, 16, 16)
 
 # By cubin key and context id. Nothing is unloaded, because a CUDA graph may still hold the kernel.
-_handles: dict[tuple[str, int], Any] = {}
+_modules: dict[tuple[str, int], Any] = {}
+_handles: dict[tuple[str, int, str], Any] = {}  # likewise, and by symbol
+
+
+def load_code(cubin: Cubin, device: int, context: int) -> Any:
+    """Return the driver's module, of which a context has one. That context must be current."""
+    if (key := (cubin.key, context)) not in _modules:
+        major, minor = driver.capability(device)
+        if cubin.arch not in compatible_archs(major, minor):
+            variant = describe(cubin.name, cubin.params, cubin.arch)
+            raise UsageError(f"{variant} cannot run on device {device}, an sm_{major}{minor}")
+        status, module = driver.api().cuModuleLoadData(cubin.data)
+        if status:
+            raise load_failure(status, cubin)
+        _modules.setdefault(key, module)
+    return _modules[key]
+
+
+class Occupancy(NamedTuple):
+    blocks_per_sm: int
+    blocks: int  # on the whole GPU at once, and so the most that a cooperative grid may have
 
 
 class LaunchShape(NamedTuple):
@@ -35,12 +55,12 @@ class LaunchShape(NamedTuple):
 
 
 class Module:
-    """Loads into the thread's context if that is on `device`, and else into the primary one."""
+    """One kernel, in the thread's context if that is on `device`, and else in the primary one."""
 
     def __init__(self, cubin: Cubin, device: int) -> None:
         self.cubin, self.device = cubin, device
         with driver.context_on(device) as self.context:
-            key = (cubin.key, self.context)
+            key = (cubin.key, self.context, cubin.symbol)
             self.handle = (
                 _handles[key] if key in _handles else _handles.setdefault(key, self._load())
             )
@@ -49,10 +69,7 @@ class Module:
         return describe(self.cubin.name, self.cubin.params, self.cubin.arch)
 
     def _load(self) -> Any:
-        major, minor = driver.capability(self.device)
-        if self.cubin.arch not in compatible_archs(major, minor):
-            raise UsageError(f"{self} cannot run on device {self.device}, an sm_{major}{minor}")
-        module = self._check(driver.api().cuModuleLoadData(self.cubin.data))
+        module = load_code(self.cubin, self.device, self.context)
         return self._check(driver.api().cuModuleGetFunction(module, self.cubin.symbol.encode()))
 
     def configure(
@@ -90,12 +107,36 @@ class Module:
             config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
+    def occupancy(self, block: Dims | None, smem: int | None, cluster: Dims | None) -> Occupancy:
+        cu, doing = driver.api(), f"querying the occupancy of {self}"
+        grid = 1 if cluster is None else cluster
+        config = self.configure(0, grid, block, smem, cluster, False, False)
+        threads = config.blockDimX * config.blockDimY * config.blockDimZ
+        with driver.context_on(self.device):
+            query = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+            per_sm = driver.check(query(self.handle, threads, config.sharedMemBytes), doing)
+            if cluster is None:
+                sms = driver.device_attribute(self.device, "MULTIPROCESSOR_COUNT")
+                return Occupancy(per_sm, per_sm * sms)
+            clusters = driver.check(cu.cuOccupancyMaxActiveClusters(self.handle, config), doing)
+        return Occupancy(per_sm, clusters * config.gridDimX * config.gridDimY * config.gridDimZ)
+
+    def attribute(self, name: str) -> int:
+        with driver.context_on(self.device):
+            answer = driver.api().cuFuncGetAttribute(_function_attribute(name), self.handle)
+        return int(driver.check(answer, f"querying {name} of {self}"))
+
+    def set_attribute(self, name: str, value: int) -> None:
+        with driver.context_on(self.device):
+            answer = driver.api().cuFuncSetAttribute(self.handle, _function_attribute(name), value)
+        driver.check(answer, f"setting {name} of {self} to {value}")
+
     def prefer_max_carveout(self) -> None:
         """Run with all of an SM's shared memory, and not only the part that this kernel could use.
 
         The split with L1 changes only on an idle SM, so a dependent launch may otherwise not fit.
         """
-        self._set("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
+        self.set_attribute("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
 
     def launch_carefully(self, table: int, status: Any, stream: int, shape: LaunchShape) -> None:
         """Launch under the right context, or raise for the `status` of an attempt that had it.
@@ -137,7 +178,7 @@ class Module:
         if not (hasattr(smem, "__index__") and 0 <= smem <= most):
             raise UsageError(f"{self}: smem={smem!r} must be 0 to {most} bytes on this GPU")
         if smem + static > _DEFAULT_SMEM_LIMIT:
-            self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", most)
+            self.set_attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES", most)
         return int(smem)
 
     def _allow_cluster(self, cluster: Dims, grid: tuple[int, int, int]) -> tuple[int, int, int]:
@@ -147,19 +188,21 @@ class Module:
         if any(blocks % size for blocks, size in zip(grid, dims, strict=True)):
             raise UsageError(f"{self}: the grid {grid} must be a multiple of the cluster {dims}")
         if math.prod(dims) > _PORTABLE_CLUSTER:
-            self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+            self.set_attribute("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
         return dims
-
-    def _set(self, name: str, value: int) -> None:
-        cu = driver.api()
-        attribute = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-        with driver.context_on(self.device):
-            self._check(cu.cuFuncSetAttribute(self.handle, attribute, value))
 
     def _check(self, result: tuple[Any, ...]) -> Any:
         if result[0]:
             raise load_failure(result[0], self.cubin)
         return result[-1]
+
+
+def _function_attribute(name: str) -> Any:
+    members, prefix = driver.api().CUfunction_attribute.__members__, "CU_FUNC_ATTRIBUTE_"
+    if (wanted := prefix + name.upper()) not in members:
+        hint = did_you_mean(name, (it.removeprefix(prefix).lower() for it in members))
+        raise UsageError(f"a function has no attribute {name}{hint}")
+    return members[wanted]
 
 
 def _attribute(name: str) -> Any:

@@ -15,4 +15,7 @@ def load_best(cubins: Iterable[Cubin]) -> list[Cubin]:
     for cubin in sorted(usable, key=lambda cubin: archs.index(cubin.arch)):
         variant = (cubin.name, cubin.params, cubin.entry, cubin.defines, cubin.options, cubin.files)
         best.setdefault(repr(variant), cubin)
-    return [Module(cubin, current_device()).cubin for cubin in best.values()]
+    for cubin in best.values():
+        for kernel in cubin.kernels.values():
+            Module(kernel, current_device())
+    return [*best.values()]

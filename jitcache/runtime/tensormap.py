@@ -158,10 +158,12 @@ def _from_address(
     name, itemsize = _element_type(dtype)
     shape = _ints("shape", shape)
     if strides is None:
-        return Array(address, name, shape, dense_strides(shape, itemsize), None)
+        return Array(address, name, shape, dense_strides(shape, itemsize), None, itemsize)
     if len(strides) != len(shape):
         raise UsageError(f"TensorMap: strides has {len(strides)} entries for rank {len(shape)}")
-    return Array(address, name, shape, tuple(s * itemsize for s in _ints("strides", strides)), None)
+    return Array(
+        address, name, shape, tuple(s * itemsize for s in _ints("strides", strides)), None, itemsize
+    )
 
 
 def _tidy_strides(view: Array, itemsize: int) -> tuple[int, ...]:

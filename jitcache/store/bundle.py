@@ -12,14 +12,15 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from ..cubin import NAME_BYTES, Cubin, name_key, peek_name
+from ..cubin import NAME_BYTES, Cubin, peek_name
 from ..errors import BundleError, UsageError
 from ..settings import StrPath, expand_home
 from ..variant import describe
 from .atomic import replace_file
 
 MAGIC = b"JITCACHE"
-VERSION = 1
+VERSION = 2
+"""The latest format. Only a bundle with a module or a winner needs it; any other has format 1."""
 
 _HEADER = struct.Struct("<8sIIQQ")  # magic, version, slots, entries, file size
 _SLOT = struct.Struct("<16sQI")  # start of a key, the entry's offset and size; all zero if empty
@@ -172,7 +173,8 @@ def write_bundle(path: str | os.PathLike[str], cubins: Iterable[Cubin]) -> int:
             slots[free] = (tag, offset, len(records[-1]))
         offset += len(records[-1])
 
-    header = _seal(_HEADER.pack(MAGIC, VERSION, len(slots), len(records), offset), 0)
+    version = 2 if any(it.module or it.tuning for it in by_name.values()) else 1
+    header = _seal(_HEADER.pack(MAGIC, version, len(slots), len(records), offset), 0)
     table = (_seal(_SLOT.pack(*s), _HEADER_SIZE + i * _SLOT_SIZE) for i, s in enumerate(slots))
     try:
         replace_file(Path(path), [header, *table, *records])
@@ -185,7 +187,7 @@ def _distinct(cubins: Iterable[Cubin]) -> dict[str, Cubin]:
     """Of two builds of one variant, keep the older compiler's, which more drivers can load."""
     by_name: dict[str, Cubin] = {}
     for cubin in sorted(cubins, key=lambda it: (it.search is None, it.compiler_version, it.key)):
-        twin = by_name.setdefault(name_key(cubin.name, cubin.params, cubin.arch), cubin)
+        twin = by_name.setdefault(cubin.name_key, cubin)
         if twin is not cubin and not _same_kernel(twin, cubin):
             raise BundleError(
                 f"two different kernels are both {describe(cubin.name, cubin.params, cubin.arch)}"

@@ -2,13 +2,14 @@
 
 import logging
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ..cubin import NAME_BYTES, Cubin, name_key, peek_name
+from ..cubin import NAME_BYTES, Cubin, peek_name
 from . import Found, flight
 from .database import EMPTY_BYTES, PATIENCE, Damaged, Database, Locked
 from .entry import CUBIN_OFFSET, pack, seal, unpack, unseal
@@ -17,6 +18,9 @@ from .usage import UsageLog
 _log = logging.getLogger("jitcache")
 
 _NAME = "name:"  # starts the rows that lead from a name key to the latest build's key
+_PTX = (
+    f"{_NAME}ptx:"  # and those with a build's PTX; under _NAME, no release takes one for an entry
+)
 _ROWS_A_QUERY = 100
 _AFTER_EVICTION = 0.9  # of the cap, so that a full cache does not evict on every store
 
@@ -83,9 +87,19 @@ class DiskStore:
         for key in () if self._read_only else keys:
             self._usage.add("used", key=key)
 
-    def put(self, key: str, cubin: Cubin, seconds: float) -> None:
-        row = _NAME + name_key(cubin.name, cubin.params, cubin.arch)
-        self._write(key, {key: pack(key, cubin, seconds), row: _link(row, key)})
+    def ptx(self, cubin: Cubin) -> str | None:
+        """Return the PTX that a cubin was made from, if it was compiled for this cache."""
+        row = _PTX + cubin.key
+        with self._tolerating_failure(), suppress(ValueError, zlib.error):
+            return zlib.decompress(unseal(row, self._read(row).get(row, b""))).decode()
+        return None
+
+    def put(self, key: str, cubin: Cubin, seconds: float, ptx: str = "") -> None:
+        row = _NAME + cubin.name_key
+        rows = {key: pack(key, cubin, seconds), row: _link(row, key)}
+        if ptx:
+            rows[_PTX + cubin.key] = seal(_PTX + cubin.key, zlib.compress(ptx.encode()))
+        self._write(key, rows)
         if self.size() > self.max_size:
             with self._tolerating_failure():
                 entries = self.entries()

@@ -1,4 +1,4 @@
-"""One compile: a JSON job on stdin, a JSON result on stdout."""
+"""One compile or link: a JSON job on stdin, a JSON result on stdout."""
 
 import ctypes
 import json
@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from .link import link
 from .seal import seal
 from .snapshot import Snapshot
 
@@ -37,15 +38,19 @@ def _supported_archs(nvrtc: ctypes.CDLL) -> list[int]:
 
 
 def _run(job: dict[str, Any]) -> dict[str, Any]:
-    snapshot, result = Snapshot(job["tree"]), {}
-    source = snapshot.get(job["filename"])
-    if source and b"\0" in source.content:  # NVRTC would take it for the end
-        result = {"log": f"{job['filename']}: error: it holds a NUL byte; save it as UTF-8"}
-    elif source:
-        nvrtc = _load(job["library"])
-        seal(nvrtc, snapshot)
-        result = _compile(nvrtc, source.content + b"\n", job)
+    snapshot = Snapshot(job["tree"])
+    result = link(snapshot, job) if "inputs" in job else _compile_sealed(snapshot, job)
     return {"log": "", **result, "readings": snapshot.readings, "unreadable": snapshot.unreadable}
+
+
+def _compile_sealed(snapshot: Snapshot, job: dict[str, Any]) -> dict[str, Any]:
+    if not (source := snapshot.get(job["filename"].removeprefix("/"))):
+        return {}
+    if b"\0" in source.content:  # NVRTC would take it for the end
+        return {"log": f"{job['filename']}: error: it holds a NUL byte; save it as UTF-8"}
+    nvrtc = _load(job["library"])
+    seal(nvrtc, snapshot)
+    return _compile(nvrtc, source.content + b"\n" + job["epilogue"].encode(), job)
 
 
 def _compile(nvrtc: ctypes.CDLL, source: bytes, job: dict[str, Any]) -> dict[str, Any]:
@@ -72,7 +77,9 @@ def _compile(nvrtc: ctypes.CDLL, source: bytes, job: dict[str, Any]) -> dict[str
 
     result: dict[str, Any] = {"log": output("ProgramLog").rstrip(b"\0").decode(errors="replace")}
     if status == 0:
-        return {**result, "cubin": output("CUBIN").hex(), "names": list(map(lowered, expressions))}
+        code = output("LTOIR" if "-dlto" in job["options"] else "CUBIN")
+        ptx = output("PTX").rstrip(b"\0").decode(errors="replace")
+        return {**result, "cubin": code.hex(), "ptx": ptx, "names": [*map(lowered, expressions)]}
     return {**result, "archs": _supported_archs(nvrtc)}
 
 
