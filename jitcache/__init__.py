@@ -21,8 +21,10 @@ from .runtime.function import Function
 from .runtime.loaded_module import LoadedModule
 from .runtime.tensormap import TensorMap
 from .store.usage import Stats
+from .tuning.autotuned import Autotuned, TunedFunction, autotune
 
 __all__ = [
+    "Autotuned",
     "BundleError",
     "CacheMiss",
     "CompileError",
@@ -37,7 +39,9 @@ __all__ = [
     "Stats",
     "TensorMap",
     "ToolchainError",
+    "TunedFunction",
     "UsageError",
+    "autotune",
     "default_registry",
     "lookup",
     "prebuild",

@@ -46,7 +46,7 @@ class StructInfo(TypedDict):
     """A struct that can be given by field name."""
 
     fields: Mapping[str, Any]  # as `Kernel` was given them
-    pointers: dict[str, str]  # the C++ type of each field that is a pointer
+    pointers: dict[str, list[str]]  # of each that is a pointer, an `Argument`'s type and base
 
 
 class Variable(TypedDict):
@@ -147,16 +147,15 @@ class Cubin(NamedTuple):
         """A module's entries as they were written, each as a cubin with the same code."""
         if not self.module:
             return {self.entry: self}
-        return {
-            written: self._replace(
-                **fields | {"signature": [*map(Argument._make, fields["signature"])]}, module=None
-            )
-            for written, fields in self.module["entries"].items()
-        }
+        kernels = {}
+        for written, fields in self.module["entries"].items():
+            kernel = self._replace(module=None, **fields)
+            kernels[written] = kernel._replace(signature=[*map(Argument._make, kernel.signature)])
+        return kernels
 
     def served_from(self, origin: Origin) -> "Cubin":
         """The same as `_replace(origin=origin)`, which is too slow for a hit."""
-        return self._make((*self[:_ORIGIN], origin, *self[_ORIGIN + 1 :]))
+        return Cubin._make((*self[:_ORIGIN], origin, *self[_ORIGIN + 1 :]))
 
     def to_bytes(self) -> bytes:
         """Serialise. Equal cubins give equal bytes, wherever they came from."""

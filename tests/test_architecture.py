@@ -16,6 +16,7 @@ LAYERS = [
     {"compiler", "store", "runtime"},
     {"cache"},
     {"kernel"},
+    {"tuning"},
     {"ops"},
     {"build", "integrations"},
     {"cli"},

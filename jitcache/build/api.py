@@ -1,5 +1,6 @@
 """`jitcache.prebuild`."""
 
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -52,7 +53,9 @@ def prebuild(
     target = check_target(bundle, paths) if bundle else None
     inputs = gather(paths, [archs] if isinstance(archs, str) else list(archs))
     registry = registry or Registry(bundles=(), frozen=False, record="")
-    outcome = build_all(inputs.variants, registry, executor=executor)
+    outcome = build_all(inputs.variants, registry, executor=executor, winners=inputs.winners)
+    for note in inputs.notes:
+        logging.getLogger("jitcache").warning("%s", note)
     notes = []
     if target and outcome.cubins:
         bundled = bundle_outcome(target, outcome, unknown_failures=bool(inputs.faults))

@@ -5,9 +5,11 @@ from typing import Literal, NamedTuple
 
 from ..cache.explain import Explainer, Wanted
 from ..cache.tiers import Tiers
+from ..compiler.sources import Sources
 from ..cubin import Cubin
 from ..variant import Variant
 from .snapshots import Snapshots
+from .winners import Winner
 
 Status = Literal["current", "unverified", "stale", "missing"]
 """A variant is unverified where it would be served, but its source was not at hand to compare."""
@@ -37,6 +39,17 @@ def audit(variants: Sequence[Variant], tiers: Tiers, bundles_only: bool) -> Iter
             yield Verdict(wanted, "current" if sources else "unverified", found.cubin)
         else:
             yield _miss(wanted, explain)
+
+
+def audit_winner(winner: Winner, tiers: Tiers, bundles_only: bool) -> Verdict:
+    problem, template = winner.tuning["problem"], winner.template
+    wanted = Wanted(template.name, problem["params"] | problem["key"], [winner.arch])
+    found = tiers.winner(problem, template, Sources.if_there(template))
+    if found and (found.cubin.origin == "bundle" or not bundles_only):
+        return Verdict(wanted, "current", found.cubin)
+    if edits := winner.edits():
+        return Verdict(wanted, "stale", None, [f"since it was tuned, {', and '.join(edits)}"])
+    return Verdict(wanted, "missing", None, [f"no winner is stored for {problem['gpu']}"])
 
 
 def audit_name(wanted: Wanted, tiers: Tiers) -> Verdict:

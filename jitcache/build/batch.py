@@ -13,6 +13,7 @@ from ..cubin import Cubin
 from ..errors import Error
 from ..variant import Variant
 from .snapshots import Snapshots
+from .winners import Winner, build_winners
 from .workers import compile_on
 
 
@@ -33,6 +34,7 @@ def build_all(
     threads: int | None = None,
     on_progress: Callable[[], None] = lambda: None,
     executor: Executor | None = None,
+    winners: Sequence[Winner] = (),
 ) -> Outcome:
     """Build every variant, whichever fail. What the executor does not build is compiled here."""
     tiers, outcome = registry._tiers, Outcome()
@@ -71,8 +73,9 @@ def build_all(
         outcome.by_workers = take(compile_on(executor, wanted, registry))
     take(side_by_side(build, cold(variants), threads))
 
-    for variant in variants:
-        if isinstance(result := results[variant], Error):
+    in_order = [(variant, results[variant]) for variant in variants]
+    for variant, result in [*in_order, *build_winners(winners, registry, threads)]:
+        if isinstance(result, Error):
             outcome.failures.append((variant, result))
         else:
             outcome.cubins.append(result)

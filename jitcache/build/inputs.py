@@ -13,6 +13,7 @@ from .manifest import load_variants
 from .model import Serving, model_variants
 from .reading import read_text
 from .replay import is_record, replay
+from .winners import Winner, latest
 
 
 @dataclass
@@ -20,6 +21,15 @@ class Inputs:
     variants: list[Variant] = field(default_factory=list)
     skipped: list[Variant] = field(default_factory=list)  # operators, on targets they do not have
     faults: list[Error] = field(default_factory=list)  # lines of records that cannot be built
+    winners: list[Winner] = field(default_factory=list)
+    stale_winners: list[Winner] = field(default_factory=list)  # whose files were edited since
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"{it} is left out, since {it.edits()[0]}; the default serves until it is tuned again"
+            for it in self.stale_winners
+        ]
 
 
 def gather(
@@ -33,7 +43,7 @@ def gather(
     archs = [parse_arch(arch) for text in archs for arch in text.replace(";", ",").split(",")]
     inputs = Inputs()
     variants = [variant for path in models for variant in model_variants(path, serving, archs)]
-    lookups = []
+    lookups, winners = [], []
     for path in files:
         text = read_text(path, "manifest")
         if not text.strip():
@@ -42,12 +52,15 @@ def gather(
             record = replay(path, text, archs, source_root)
             variants += record.variants
             lookups += record.lookups
+            winners += record.winners
             inputs.faults += record.faults
         elif text.lstrip().startswith("{"):
             raise UsageError(f"{path} is no manifest and no record; for a model, pass --model")
         else:
             variants += load_variants(path, text, archs)
     variants += _resolve(lookups, variants, inputs.faults)
+    for winner in latest(winners):
+        (inputs.stale_winners if winner.edits() else inputs.winners).append(winner)
 
     for variant in _distinct(variants):
         lacking = lacks_target(variant.template, variant.arch)

@@ -6,21 +6,35 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..arch import parse_arch
 from ..cache import recording
 from ..cache.explain import Wanted
+from ..compiler.sources import Seen
+from ..cubin import Tuning, problem_key
 from ..errors import Error, UsageError
 from ..kernel import Kernel, KernelOptions, Module
 from ..ops.catalog import KERNELS_SRC, SHIPPED
+from ..tuning.candidates import checked_candidate
+from ..tuning.ranking import DEFAULT
 from ..variant import Template, Variant, canonical_params
 from .reading import invalid
+from .winners import Winner
 
 Move = tuple[str, str]
 """A folder on the recording machine, and where it is here."""
+
+
+class _Winner(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    tuning: dict[str, Any]
+    request: str
+    files: dict[str, str]
+    search: dict[str, str]
 
 
 class _Line(BaseModel):
@@ -40,6 +54,7 @@ class _Line(BaseModel):
     include_dirs: list[str] = []
     include_packages: list[str] = []
     options: list[str] = []
+    winner: _Winner | None = None
     folder: str = "/"
     cwd: str = "/"
     package: str = "/"
@@ -49,6 +64,7 @@ class _Line(BaseModel):
 class Replay:
     variants: list[Variant] = field(default_factory=list)
     lookups: list[Wanted] = field(default_factory=list)
+    winners: list[Winner] = field(default_factory=list)
     faults: list[Error] = field(default_factory=list)  # one for each line that cannot be used
 
 
@@ -69,11 +85,19 @@ def replay(path: Path, text: str, archs: Sequence[str], source_root: Path | None
             if line.entry is None:
                 result.lookups.append(Wanted(line.name, canonical_params(line.params), targets))
                 continue
-            kernel = repr(line.model_dump(exclude={"params", "arch"}))
+            kernel = repr(line.model_dump(exclude={"params", "arch", "winner"}))
             if kernel not in templates:
                 moves = [*_moves(line, path, source_root)]
                 templates[kernel] = _operators_own(line) or _template(line, line.entry, moves)
-            result.variants += [templates[kernel].variant(arch, line.params) for arch in targets]
+            if not line.winner:
+                result.variants += [
+                    templates[kernel].variant(arch, line.params) for arch in targets
+                ]
+                continue
+            winner = _winner(line.winner, templates[kernel], parse_arch(line.arch))
+            result.variants += map(winner.variant(DEFAULT).for_arch, targets)
+            if winner.arch in targets:
+                result.winners.append(winner)
         except UsageError as error:
             result.faults.append(UsageError(f"{path}, line {number}: {error}"))
     return result
@@ -91,6 +115,18 @@ def _parse(raw: str) -> _Line:
         return _Line.model_validate(fields)
     except ValidationError as error:
         raise invalid("it is not valid", error, lambda _: _Line.model_fields) from None
+
+
+def _winner(line: _Winner, template: Template, arch: str) -> Winner:
+    tuning, seen = cast(Tuning, line.tuning), Seen(line.files, line.search)
+    winner = Winner(template, arch, tuning, line.request, seen)
+    try:
+        for trial in tuning["trials"]:
+            checked_candidate(trial["candidate"], template)
+        winner.variant(DEFAULT), winner.variant(tuning["winner"]), problem_key(tuning["problem"])
+    except (LookupError, TypeError, AttributeError):
+        raise UsageError("its winner is malformed: delete the line") from None
+    return winner
 
 
 def _kernels_src(line: _Line) -> str | None:

@@ -8,8 +8,4 @@ class Snapshots(dict[Template, Sources | None]):
     """Gives None for a kernel whose source is not there."""
 
     def __missing__(self, template: Template) -> Sources | None:
-        try:
-            self[template] = Sources(template)
-        except FileNotFoundError:
-            self[template] = None
-        return self[template]
+        return self.setdefault(template, Sources.if_there(template))

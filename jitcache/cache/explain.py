@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from ..compiler import linker
 from ..compiler.packages import FOLDER_NAMES
-from ..compiler.sources import FOLDER, NOTHING, SAME_AS, UNREADABLE, Sources
+from ..compiler.sources import FOLDER, NOTHING, SAME_AS, UNREADABLE, Seen, Sources
 from ..compiler.toolchain import Toolchain
 from ..compiler.worker.files import split_label
 from ..cubin import Cubin
@@ -178,6 +178,15 @@ def _files(sources: Sources, cubin: Cubin) -> Iterator[str]:
             f"and the include_packages {list(template.include_packages)}"
         )
         return  # a label may mean another folder
+    yield from _described(changes, sources, cubin)
+
+
+def file_changes(sources: Sources, seen: Seen) -> Iterator[str]:
+    """Say what is otherwise now than a compile found it."""
+    return _described(sources.changes(seen), sources, seen)
+
+
+def _described(changes: dict[str, str], sources: Sources, cubin: Cubin | Seen) -> Iterator[str]:
     folders = {split_label(label)[0] for label in changes if label[0] != "/"}
     if missing := [*_missing_folders(sources, sorted(folders))]:
         yield from missing
@@ -196,7 +205,7 @@ def _missing_folders(sources: Sources, names: Iterable[str]) -> Iterator[str]:
             yield f"the include folder {path.rstrip('/')} is missing"
 
 
-def _kind(label: str, cubin: Cubin) -> str:
+def _kind(label: str, cubin: Cubin | Seen) -> str:
     is_source = label == next(iter(cubin.files))
     if label.startswith("<link[") and label.endswith(linker.SUFFIXES):
         return "the linked file"

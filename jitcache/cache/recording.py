@@ -50,6 +50,10 @@ class Recorder:
             "params": cubin.params,
         }
         fields |= {"arch": cubin.arch, **(self._describe(template) if template else {})}
+        if cubin.tuning:  # with what it was tuned on, so that a replay can tell if it is stale
+            fields["winner"] = {
+                it: getattr(cubin, it) for it in ("tuning", "request", "files", "search")
+            }
         line = json.dumps(fields).encode()
         try:
             with _lock:

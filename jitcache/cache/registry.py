@@ -88,6 +88,7 @@ class Registry:
         )
         record = settings.environment("JITCACHE_RECORD") if record is None else record
         self._recorders = [recording.Recorder(record)] if record else []
+        self._is_recorded = True
         self._stats = Stats()
         self._usage = None if self.frozen else UsageLog(self._tiers.folder)
         self._named: dict[tuple[object, ...], Function | LoadedModule] = {}
@@ -120,6 +121,12 @@ class Registry:
 
     def _forget(self) -> None:
         self._named.clear()
+
+    def _unrecorded(self) -> "Registry":
+        """Return the same stores and counters, for variants that no bundle will need."""
+        twin = copy.copy(self)
+        twin._is_recorded = False
+        return twin
 
     def _forget_lookups(self, latest: Cubin) -> None:
         """Let `lookup` answer anew for a variant of which another build is now the latest."""
@@ -220,7 +227,7 @@ class Registry:
                 self._forget_lookups(cubin)
         self._count(cubin.origin, found.seconds, found.key)
         _log.debug("serving %r", cubin)
-        for recorder in self._recorders + recording.active:
+        for recorder in self._recorders + recording.active if self._is_recorded else ():
             recorder.add(cubin, template)
         return cubin
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from .. import settings
-from ..compiler.keys import build_key, request_key
+from ..compiler.keys import build_key, request_key, winner_key
 from ..compiler.sources import Sources
 from ..compiler.toolchain import Toolchain, find_toolchain, with_linker
-from ..cubin import Cubin, name_key
+from ..cubin import Cubin, Problem, name_key, problem_key
 from ..errors import ToolchainError
 from ..store import Found
 from ..store.bundle import Bundle
@@ -105,6 +106,34 @@ class Tiers:
         kept = self._keep_on_disk(built, sources, ptx)
         self._keep_on_remote(built, sources)
         return kept
+
+    def winner(self, problem: Problem, template: Template, sources: Sources | None) -> Found | None:
+        """Return the winner for these very files; where they are not here, a bundle's."""
+        if not sources:
+            return next(map(Found, self._from_bundles(problem_key(problem, template.name))), None)
+        request = winner_key(problem, sources)
+        for found in chain(self._memory.get(request, ()), map(Found, self._from_bundles(request))):
+            if not sources.changes(found.cubin):
+                return _named(found, template.name)
+        if not self.installed_toolchain:
+            return None
+        key = self.build_key(request, sources)
+        (*passed, _), kept = _walk(self.disk.get, key, sources)
+        if kept:
+            self.disk.touch(passed)
+        elif self.remote and (kept := _walk(self.remote.get, key, sources)[1]):
+            kept = kept if self._read_only else self._keep_on_disk(kept, sources)
+        return kept and _named(kept, template.name)
+
+    def keep_winner(self, tuned: Found, sources: Sources) -> Found:
+        """Store a winner, unless another node was quicker: then return that one's."""
+        if self.remote:
+            key = self.build_key(tuned.cubin.request, sources)
+            keys, first = _walk(self.remote.get, key, sources)
+            first = first or self.remote.put_first(keys[-1], tuned.cubin, tuned.seconds)
+            if first and not sources.changes(first.cubin):
+                tuned = _named(first, tuned.cubin.name)
+        return self._keep_on_disk(tuned, sources)
 
     def share(self, cubin: Cubin, sources: Sources) -> None:
         """Copy the disk cache's build of this cubin to the remote, unless a sound one is there."""

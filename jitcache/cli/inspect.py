@@ -11,6 +11,7 @@ from ..errors import CacheMiss, Error, UsageError, did_you_mean
 from ..settings import expand_home
 from .options import Archs, Bundles, Filter, Name, Params, open_tiers, select
 from .output import JsonFlag, finish, labelled, pairs, print_json, say, table
+from .timings import problem_text, timings_table, winner_text
 
 _EM_CUDA = (190).to_bytes(2, "little")  # the machine in an ELF header
 
@@ -22,16 +23,26 @@ def ls(
     bundle: Bundles = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the variants in the cache and the bundles."""
+    """List the variants and the autotuned winners in the cache and the bundles."""
     cubins = select(bundle, Filter.parse(name, arch, param))
     if as_json:
         print_json([_facts(cubin) for cubin in cubins])
         return
     heading = ("key", "name", "parameters", "arch", "registers", "spills", "bytes", "in")
     rows = [
-        (it.key[:12], it.name, pairs(it.params), it.arch, *_figures(it), it.origin) for it in cubins
+        (it.key[:12], it.name, pairs(it.params), it.arch, *_figures(it), it.origin)
+        for it in cubins
+        if not it.tuning
     ]
-    say(table([heading, *rows], right=range(4, 7)) if rows else "no variants")
+    winners = [
+        (it.key[:12], it.name, problem_text(it.tuning), winner_text(it.tuning), it.origin)
+        for it in cubins
+        if it.tuning
+    ]
+    tables = [table([heading, *rows], right=range(4, 7))] if rows else []
+    if winners:
+        tables.append(table([("key", "name", "problem", "winner", "in"), *winners], range(0)))
+    say("\n\n".join(tables) or "no variants")
 
 
 def _figures(cubin: Cubin) -> tuple[str, ...]:
@@ -132,5 +143,7 @@ def _summary(cubin: Cubin) -> dict[str, str]:
         "files": " ".join(cubin.files),
         "toolchain": cubin.toolchain,
         "cubin": f"{len(cubin.data)} bytes, in {cubin.origin}",
+        "winner for": problem_text(cubin.tuning) if cubin.tuning else "",
+        "timings": timings_table(cubin.tuning) if cubin.tuning else "",
         "log": cubin.log,
     }

@@ -1,6 +1,6 @@
 """The options that commands share, and what they select."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
@@ -65,11 +65,13 @@ class Filter:
     def has_name(self, name: str) -> bool:
         return fnmatchcase(name, self.name)
 
+    def has(self, name: str, values: Mapping[str, Value]) -> bool:
+        return self.has_name(name) and self.params.items() <= values.items()
+
     def __call__(self, cubin: Cubin) -> bool:
         arch_fits = not self.archs or cubin.arch in self.archs
-        return (
-            self.has_name(cubin.name) and arch_fits and self.params.items() <= cubin.params.items()
-        )
+        values = cubin.params | cubin.tuning["problem"]["key"] if cubin.tuning else cubin.params
+        return arch_fits and self.has(cubin.name, values)
 
 
 def select(bundles: list[Path] | None, wanted: Filter) -> list[Cubin]:

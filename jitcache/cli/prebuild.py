@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..build.audit import audit
+from ..build.audit import audit, audit_winner
 from ..build.batch import build_all
 from ..build.bundling import bundle_outcome
 from ..build.cluster import dask_executor
@@ -81,6 +81,8 @@ def prebuild(
     inputs = gather(files or (), arch or (), source_root, model or (), serving)
     for name, target in sorted({(it.template.name, it.arch) for it in inputs.skipped}):
         say(f"note: {name} has no kernel for {target}, and is left out there", stderr=True)
+    for note in () if check else inputs.notes:
+        say(f"note: {note}", stderr=True)
     for fault in inputs.faults:
         print_error(fault)
     if check:
@@ -112,7 +114,12 @@ def _build(
     ):
         task = progress.add_task("Building", total=len(inputs.variants))
         outcome = build_all(
-            inputs.variants, registry, jobs, lambda: progress.advance(task), executor
+            inputs.variants,
+            registry,
+            jobs,
+            lambda: progress.advance(task),
+            executor,
+            inputs.winners,
         )
 
     failures: list[dict[str, Any]] = [{"error": str(fault)} for fault in inputs.faults]
@@ -140,6 +147,8 @@ def _check(inputs: "Inputs", bundle: Path | None, as_json: bool) -> None:
     tiers = open_tiers([bundle] if bundle else None)
     entries = sum(1 for each in tiers.bundles for _ in each)  # and so checks every byte
     verdicts = list(audit(inputs.variants, tiers, bundles_only=bool(tiers.bundles)))
+    for winner in (*inputs.winners, *inputs.stale_winners):
+        verdicts.append(audit_winner(winner, tiers, bundles_only=bool(tiers.bundles)))
     wrong = [verdict for verdict in verdicts if verdict.status != "current"]
     failures = [*({"error": str(fault)} for fault in inputs.faults), *map(verdict_facts, wrong)]
     current = len(verdicts) - len(wrong)

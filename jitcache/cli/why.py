@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from ..arch import parse_arch, stand_ins
-from ..build.audit import Verdict, audit, audit_name
+from ..build.audit import Verdict, audit, audit_name, audit_winner
 from ..cache.explain import Wanted
 from ..cache.tiers import Tiers
 from ..errors import DriverError, UsageError
 from ..runtime.frameworks import current_archs
-from .options import Bundles, Filter, Name, SourceRoot, open_tiers, parse_params
+from .options import Bundles, Filter, Name, SourceRoot, open_tiers, parse_params, select
 from .output import JsonFlag, print_error, print_json, say
 from .verdicts import verdict_facts, verdict_text
 
@@ -42,20 +42,33 @@ def why(
         )
         for fault in inputs.faults:
             print_error(fault)
-        variants = [
-            it
-            for it in inputs.variants
-            if only.has_name(it.template.name) and only.params.items() <= it.params.items()
+        variants = [it for it in inputs.variants if only.has(it.template.name, it.params)]
+        winners = [
+            audit_winner(it, tiers, bundles_only=bool(bundle))
+            for it in (*inputs.winners, *inputs.stale_winners)
         ]
-        if not variants:
+        winners = [it for it in winners if only.has(it.wanted.name, it.wanted.params)]
+        if not variants and not winners:
             raise UsageError(f"{target} lists no such variant")
-        verdicts = list(audit(variants, tiers, bundles_only=bool(bundle)))
+        verdicts = [*audit(variants, tiers, bundles_only=bool(bundle)), *winners]
     else:
-        verdicts = _by_name(target, params, arch, tiers)
+        verdicts = _winners(target, params, arch, bundle) or _by_name(target, params, arch, tiers)
     if as_json:
         print_json([verdict_facts(verdict) for verdict in verdicts])
     else:
         say("\n".join(map(verdict_text, verdicts)))
+
+
+def _winners(
+    name: str, params: list[str] | None, archs: list[str] | None, bundles: list[Path] | None
+) -> list[Verdict]:
+    """Return the stored winners of the problem with just these values, if it is one."""
+    values = parse_params(params)
+    return [
+        Verdict(Wanted(name, values, [it.arch]), "unverified", it)
+        for it in select(bundles, Filter.parse(name, archs, params))
+        if it.tuning and values == it.tuning["problem"]["params"] | it.tuning["problem"]["key"]
+    ]
 
 
 def _by_name(

@@ -87,13 +87,9 @@ def _constants(variant: Variant, answer: str) -> dict[str, Any]:
 
 
 def _structs(variant: Variant, answers: Iterator[str]) -> dict[str, StructInfo]:
-    def next_type() -> str:
-        [(_, base)] = probe.read_types(next(answers))
-        return base
-
     structs = {}
     for struct in variant.template.structs:
-        name = next_type()
-        pointers = {path: next_type() for path in struct.pointers}
+        [(_, name)] = probe.read_types(next(answers))
+        pointers = {path: [*probe.read_types(next(answers))[0]] for path in struct.pointers}
         structs[name] = StructInfo(fields=struct.fields, pointers=pointers)
     return structs

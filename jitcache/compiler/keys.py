@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..cubin import Cubin
+from ..cubin import Cubin, Problem, problem_key
 from ..variant import Variant, digest
 from .probe import PROBE_SOURCE
 from .sources import Sources
@@ -17,6 +17,11 @@ _OWN_HEADERS = digest(_REVISION, PROBE_SOURCE, sorted((STD_HEADERS | REPLACEMENT
 def request_key(variant: Variant, sources: Sources) -> str:
     """The digest of all that is known before a compile, whichever compiler builds it."""
     return digest(variant.recipe, *sources.outline)
+
+
+def winner_key(problem: Problem, sources: Sources) -> str:
+    """The request key of a problem's winner."""
+    return problem_key(problem, *sources.outline)
 
 
 def build_key(request: str, toolchain: Toolchain) -> str:

@@ -1,7 +1,7 @@
 """Has nvJitLink join a module's compiled sources and its other inputs."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..arch import arch_number
@@ -51,6 +51,7 @@ def write_job(
     options = [f"-arch={variant.arch}", "-verbose", "-no-cache"]
     if lto or any(label.endswith(".ltoir") for label in inputs):
         options += ["-lto", "-Xptxas=-v"]
+        options += _arithmetic(variant.template)
     for option in for_nvrtc(variant.template.options):
         matches = ((re.fullmatch(pattern, option), it) for pattern, it in _PASSED_ON.items())
         options += (match.expand(it) for match, it in matches if match)
@@ -63,6 +64,13 @@ def write_job(
             for label, code in inputs.items()
         ],
     }
+
+
+def _arithmetic(template: Template) -> Iterator[str]:
+    """Functions such as sqrtf get their code only as LTO-IR is linked."""
+    for option in for_nvrtc(template.options):
+        if match := re.fullmatch(r"--?(ftz|prec-div|prec-sqrt|fma)d?=(true|false)", option):
+            yield f"-{match[1]}={int(match[2] == 'true')}"
 
 
 def resources(log: str, symbol: str, arch: str) -> dict[str, int]:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from itertools import chain
 from operator import attrgetter
+from typing import NamedTuple
 
 from ..cubin import Cubin
 from ..errors import UsageError
@@ -25,6 +26,13 @@ _MAX_REMEMBERED = 50_000
 
 _remembered: dict[str, tuple[tuple[int, ...], Reading]] = {}  # by path, with the file's status
 _is_local: dict[int, bool] = {}  # by device
+
+
+class Seen(NamedTuple):
+    """What a compile found, as a Cubin's fields of these names have it."""
+
+    files: dict[str, str]
+    search: dict[str, str] | None
 
 
 class Sources:
@@ -77,7 +85,14 @@ class Sources:
         except OSError as error:
             raise _unreadable(path, error) from None
 
-    def changes(self, cubin: Cubin) -> dict[str, str]:
+    @classmethod
+    def if_there(cls, template: Template) -> "Sources | None":
+        try:
+            return cls(template)
+        except FileNotFoundError:
+            return None
+
+    def changes(self, cubin: Cubin | Seen) -> dict[str, str]:
         """Return what is there now, for each place at which the cubin's compile found otherwise.
 
         An unreadable file raises UsageError, unless another change has ruled the cubin out.

@@ -193,7 +193,7 @@ class NamedStruct(Struct):
         self._fields: dict[int, tuple[str, Converter]] = {}  # by offset
         for path, offset, kind in self._layout.places():
             dtype = find_dtype(kind)
-            cpp = dtype.cpp if dtype else info["pointers"][path]
+            cpp = dtype.cpp if dtype else info["pointers"][path][1]
             self._fields[offset] = path, converter_for(Argument(cpp, cpp, offset, 0))
 
     def convert(self, value: Any, device: int, stream: int) -> bytes:

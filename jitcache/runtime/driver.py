@@ -65,6 +65,14 @@ def capability(device: int) -> tuple[int, int]:
     return major, minor
 
 
+@cache
+def model(device: int) -> str:
+    """Name a GPU's kind. The SMs tell a MIG slice from the whole."""
+    name = check(api().cuDeviceGetName(256, device), f"querying device {device}")
+    sms = device_attribute(device, "MULTIPROCESSOR_COUNT")
+    return f"{ctypes.string_at(name).decode()}, {sms} SMs"
+
+
 def current_context() -> tuple[int, int] | None:
     """Return the id of this thread's context, which is never reused, and its device."""
     status, number = api().cuCtxGetId(None)

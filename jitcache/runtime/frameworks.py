@@ -25,6 +25,17 @@ def is_cupy_array(kind: type) -> bool:
     return cupy is not None and issubclass(kind, cupy.ndarray)
 
 
+def device_and_stream(args: Sequence[Any], device: int | None, stream: object) -> tuple[int, int]:
+    """Return where a launch with these arguments and keywords goes."""
+    if device is None:
+        _, device = device_getter(map(type, args))(args)
+    elif type(device) is not int or device < 0:
+        raise UsageError(f"device={device!r} is not the number of a GPU")
+    if stream is None:
+        return device, stream_getter(map(type, args))(device)
+    return device, stream_handle(stream)
+
+
 def stream_getter(kinds: Iterable[type]) -> Callable[[int], int]:
     """Return what gives a device's current stream in the framework of the first array."""
     for kind in kinds:

@@ -11,7 +11,7 @@ from ..errors import UsageError
 from . import driver
 from .arguments import ArgumentBuffer, Signature, flattened
 from .arrays import may_name_a_stream, wait_for
-from .frameworks import current_device, device_getter, stream_getter, stream_handle
+from .frameworks import current_device, device_and_stream, stream_getter, stream_handle
 from .launcher import Preset, write_launcher
 from .module import Dims, LaunchShape, Module, Occupancy
 from .prepared import PreparedLaunch
@@ -50,7 +50,7 @@ class Function(partial[None]):
             device: int | None = None,
         ) -> None: ...
 
-    def __new__(cls, *_: object) -> Self:
+    def __new__(cls, *_: object, **__: object) -> Self:
         return super().__new__(cls, lambda: None)
 
     def __init__(self, find: Callable[[Sequence[str]], Cubin], arch: str | None) -> None:
@@ -194,11 +194,7 @@ class Function(partial[None]):
         self, buffer: ArgumentBuffer, args: tuple[Any, ...], device: int | None, stream: object
     ) -> tuple[int, int]:
         """Fill the buffer, and return the launch's device and stream."""
-        if device is None:
-            _, device = device_getter(map(type, args))(args)
-        elif type(device) is not int or device < 0:
-            raise UsageError(f"device={device!r} is not the number of a GPU")
-        queue = stream_getter(map(type, args))(device) if stream is None else stream_handle(stream)
+        device, queue = device_and_stream(args, device, stream)
         self._signature.pack(buffer.data, args, device, queue)
         return device, queue
 

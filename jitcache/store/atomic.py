@@ -9,8 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def replace_file(path: Path, pieces: Iterable[bytes]) -> None:
-    """A link to the file stays a link, and the file keeps its mode."""
+def replace_file(path: Path, pieces: Iterable[bytes], *, unless_there: bool = False) -> None:
+    """A link to the file stays a link, and the file keeps its mode.
+
+    With `unless_there`, all but the first of several writers get FileExistsError.
+    """
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned_drafts(path)
@@ -24,7 +27,7 @@ def replace_file(path: Path, pieces: Iterable[bytes]) -> None:
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
-            draft.replace(path)
+            (os.link if unless_there else os.replace)(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 

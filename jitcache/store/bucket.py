@@ -46,17 +46,17 @@ class Bucket:
     def read(self, name: str) -> bytes | None:
         return self._request(name, b"")
 
-    def write(self, name: str, data: bytes) -> None:
-        self._request(name, data)
+    def write(self, name: str, data: bytes, *, unless_there: bool = False) -> None:
+        self._request(name, data, "create" if unless_there else "overwrite")
 
-    def _request(self, name: str, data: bytes) -> bytes | None:
+    def _request(self, name: str, data: bytes, mode: str = "") -> bytes | None:
         """Write the data, or read if there is none."""
         if _forked:
-            return self._in_new_process(name, data)
+            return self._in_new_process(name, data, mode)
         _check_environment()
         try:
             if data:
-                self._store.put(name, data, use_multipart=False)
+                self._store.put(name, data, mode=mode, use_multipart=False)
                 return b""
             return bytes(self._store.get(name).bytes())
         except ImportError:
@@ -80,8 +80,8 @@ class Bucket:
             retry_config={"max_retries": 2, "retry_timeout": limit / 2},
         )
 
-    def _in_new_process(self, name: str, data: bytes) -> bytes | None:
-        command = [sys.executable, "-P", __file__, self._url, str(self._timeout), name]
+    def _in_new_process(self, name: str, data: bytes, mode: str) -> bytes | None:
+        command = [sys.executable, "-P", __file__, self._url, str(self._timeout), name, mode]
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         done = subprocess.run(command, input=data, capture_output=True, env=environment)
         if done.returncode == _FAILED:
@@ -108,9 +108,9 @@ def _cause(error: BaseException) -> str:
     return f"the request failed with obstore's {type(error).__name__}"
 
 
-def _main(url: str, timeout: str, name: str) -> int:
+def _main(url: str, timeout: str, name: str, mode: str) -> int:
     try:
-        answer = Bucket(url, float(timeout))._request(name, sys.stdin.buffer.read())
+        answer = Bucket(url, float(timeout))._request(name, sys.stdin.buffer.read(), mode)
     except OSError as error:
         sys.stdout.write(str(error))
         return _FAILED

@@ -186,7 +186,9 @@ def write_bundle(path: str | os.PathLike[str], cubins: Iterable[Cubin]) -> int:
 def _distinct(cubins: Iterable[Cubin]) -> dict[str, Cubin]:
     """Of two builds of one variant, keep the older compiler's, which more drivers can load."""
     by_name: dict[str, Cubin] = {}
-    for cubin in sorted(cubins, key=lambda it: (it.search is None, it.compiler_version, it.key)):
+    for cubin in sorted(
+        cubins, key=lambda it: (it.search is None, it.compiler_version, it.key, repr(it.tuning))
+    ):
         twin = by_name.setdefault(cubin.name_key, cubin)
         if twin is not cubin and not _same_kernel(twin, cubin):
             raise BundleError(
@@ -197,6 +199,11 @@ def _distinct(cubins: Iterable[Cubin]) -> dict[str, Cubin]:
 
 
 def _same_kernel(one: Cubin, other: Cubin) -> bool:
+    if one.tuning:  # two machines may choose differently, and either choice is good
+        shared = one.files.keys() & other.files.keys()
+        return one.request == other.request and all(
+            one.files[it] == other.files[it] for it in shared
+        )
     alike_keys = (one.search is None) == (other.search is None)
     if one.recipe != other.recipe or (alike_keys and one.request != other.request):
         return False

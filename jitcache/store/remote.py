@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import TypeVar
@@ -37,8 +38,8 @@ class _Folder:
                 raise OSError("there is no such folder") from None
             return None
 
-    def write(self, name: str, data: bytes) -> None:
-        replace_file(self._path / name, [data])
+    def write(self, name: str, data: bytes, *, unless_there: bool = False) -> None:
+        replace_file(self._path / name, [data], unless_there=unless_there)
 
 
 class Remote:
@@ -76,6 +77,17 @@ class Remote:
         except OSError as error:
             self._no_writes_until = time.monotonic() + _REST_SECONDS
             self._warn(f"cannot be written ({error})")
+
+    def put_first(self, key: str, cubin: Cubin, seconds: float) -> Found | None:
+        """Store the cubin unless another node has stored one, and return what is there now."""
+        if self.read_only or time.monotonic() < self._no_writes_until:
+            return None
+        record = pack(key, cubin, seconds)
+        with suppress(OSError):  # another came first, or else what follows will warn
+            self._in_time(lambda: self._files.write(_name(key), record, unless_there=True))
+        if not (first := self.get(key)):  # it is damaged, or this store has no conditional write
+            self.put(key, cubin, seconds)
+        return first
 
     def probe(self) -> None:
         """Read, and write if that is allowed. Raises OSError."""

@@ -21,8 +21,8 @@ __constant__ float grid[2][3];
 static __constant__ Pair pair;
 __constant__ const int primes[2] = {2, 3};
 namespace state { __device__ Mode mode; static __device__ const float* rows[4]; }
-template <class U> __device__ U of_a_template;
-__global__ void a(float* p, int i) { *p = pair.b + primes[i] + *state::rows[i] + of_a_template<int>; }
+template <class U> __device__ U templated;
+__global__ void a(float* p, int i) { *p = pair.b + primes[i] + *state::rows[i] + templated<int>; }
 template <class U> __global__ void b(U* p) { __shared__ U s[64]; s[threadIdx.x] = *p; *p = s[1]; }
 """
 CALLER = """
@@ -205,7 +205,10 @@ def test_another_linker_misses(linked, write, monkeypatch):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"a.cu": "__device__ int g() { return 1; }"}, "'_Z1fi'(?s:.*)name the file that defines it"),
+        (
+            {"a.cu": "__device__ int g() { return 1; }"},
+            "'_Z1fi'(?s:.*)name the file that defines it",
+        ),
         ({"a.cu": CALLEE.format(1), "b.cu": CALLEE.format(2)}, "(?i)multipl"),
         ({"a.cu": "__device__ int f(int) { return y; }"}, r'l/a.cu\(1\): error: identifier "y"'),
         ({"a.cubin": "no cubin"}, "the linker cannot use .*l/a.cubin"),
@@ -233,7 +236,7 @@ def test_a_bundle_serves_with_no_linker_and_no_source(example, command, tmp_path
     for folder in (tmp_path, tmp_path / "absent"):
         assert example(folder, registry=registry).compile(arch=ARCH, T="float").origin == "bundle"
     assert registry.lookup("filter", arch=ARCH, T="float")["gain"].cubin.entry == "gain"
-    with pytest.raises(jitcache.ToolchainError, match="link= needs nvJitLink .* pip install"):
+    with pytest.raises(jitcache.ToolchainError, match=r"link= needs nvJitLink .* pip install"):
         example(registry=registry).compile(arch=ARCH, T="double")
 
     (tmp_path / "activation.cu").write_text("__device__ float activate(float x) { return x; }")

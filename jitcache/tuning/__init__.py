@@ -1,0 +1,1 @@
+"""Autotuning: picks among a kernel's candidates on the GPU, and keeps the winner."""

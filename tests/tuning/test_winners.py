@@ -1,0 +1,212 @@
+"""Winners in the caches, records and bundles. Compiles are real, and the GPU's part is played."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import jitcache
+from jitcache import Kernel, Registry, UsageError
+from jitcache.runtime import driver
+from jitcache.store.bundle import Bundle
+from jitcache.tuning import search
+
+SOURCE = """
+#include "shared.h"
+#if WIDTH == 4
+#include "of_a_loser.h"
+#endif
+template <class T> __global__ void k(T* y, const T* x, int n) { static_assert(WIDTH != 3); }
+"""
+CANDIDATES = [
+    {"WIDTH": 1, "block": 32},
+    {"WIDTH": 1, "block": (32, 2), "options": ["-maxrregcount=32"]},
+    {"WIDTH": 3, "block": 96},
+    {"WIDTH": 4, "block": 128},
+]
+
+
+class Gpu:
+    """Stands in for `Trials`: the candidate with the grid `fastest` takes the least time."""
+
+    def __init__(self, fake):
+        self.fake, self.fastest, self.searches, self.name = fake, 4, 0, "H100"
+        self.learn_from = self.start = self.finish = self.disagreement = lambda *_: None
+
+    def trials(self, *_):
+        self.searches += 1
+        return self
+
+    def time(self, launches):
+        for launch in launches:
+            launch()
+        grids = [it.grid[0] for it in self.fake.launches[-len(launches) :]]
+        return [1.0 if grid == self.fastest else 2.0 for grid in grids]
+
+
+@pytest.fixture
+def gpu(fake_gpu, monkeypatch, write):
+    for name, text in {"k.cu": SOURCE, "shared.h": "", "of_a_loser.h": ""}.items():
+        write(name, text)
+    gpu = Gpu(fake_gpu)
+    monkeypatch.setattr(driver, "model", lambda device: gpu.name)
+    monkeypatch.setattr(search, "Workbench", lambda *_: nullcontext())
+    monkeypatch.setattr(search.Search, "_trials", gpu.trials)
+    monkeypatch.setattr(search, "helper_types", lambda spans: [])
+    return gpu
+
+
+@pytest.fixture
+def tuner(gpu, tmp_path, command):
+    def make(cache="cache", source="k.cu", candidates=CANDIDATES, **settings):
+        registry = Registry(tmp_path / cache, **settings)
+        kernel = Kernel(source, "k<{T}>", defines={"WIDTH": "{WIDTH}"}, registry=registry)
+        return jitcache.autotune(kernel, candidates, key="size", grid=grid)
+
+    return make
+
+
+def grid(values, y, x, n):
+    block = values["block"]
+    return n // (block if isinstance(block, int) else block[0] * block[1])
+
+
+@pytest.fixture
+def run(tuner, gpu):
+    """Launches as a new process would. Returns the number of the candidate, and where it was."""
+
+    def launch(*args, size=256, **keywords):
+        function = tuner(*args, **keywords).specialize(T="float", size=size)
+        function(*torch.zeros(2, 256), 256)
+        return {8: 0, 4: 1, 2: 3}[gpu.fake.launches[-1].grid[0]], function.cubin.origin
+
+    return launch
+
+
+def test_each_problem_and_gpu_is_tuned_once(run, gpu):
+    assert [run(), run(), gpu.searches] == [(1, "disk"), (1, "disk"), 1]
+    assert gpu.fake.launches[-1].cubin.options == ["-maxrregcount=32"]
+    gpu.fastest = 2
+    assert [run(size=512)[0], run()[0], gpu.searches] == [3, 1, 2]
+    assert run(candidates=CANDIDATES[::3])[0] == 3
+    gpu.name = "H200"
+    assert [run()[0], gpu.searches] == [3, 4]
+
+
+@pytest.mark.parametrize("name", ["k.cu", "shared.h", "of_a_loser.h"])
+def test_an_edit_makes_it_stale_and_undoing_it_does_not(name, run, gpu, tmp_path):
+    run()
+    before, gpu.fastest = (tmp_path / name).read_text(), 2
+    (tmp_path / name).write_text(before + "// edited")
+    assert run()[0] == 3
+    (tmp_path / name).write_text(before)
+    assert (run()[0], gpu.searches) == (1, 2)
+
+
+def test_threads_tune_once(run, gpu):
+    with ThreadPoolExecutor(3) as pool:
+        [*pool.map(lambda _: run(), range(3))]
+    assert gpu.searches == 1
+
+
+def test_nodes_that_race_choose_alike(run, gpu, monkeypatch, tmp_path):
+    def overtaken(entrants, measure, real=search.rank):
+        monkeypatch.setattr(search, "rank", real)
+        monkeypatch.setattr(search, "_one_at_a_time", threading.Lock())
+        assert run("quick", remote="remote")[0] == 1
+        gpu.fastest = 2
+        return real(entrants, measure)
+
+    monkeypatch.setattr(search, "rank", overtaken)
+    assert run("slow", remote="remote") == (1, "remote")
+    assert [run("slow"), run("third", remote="remote", frozen=True)] == [(1, "disk"), (1, "remote")]
+    assert gpu.searches == 2
+
+
+def test_frozen_or_capturing_it_takes_the_default(run, tuner, gpu):
+    function, args = tuner().specialize(T="float", size=256), (*torch.zeros(2, 256), 256)
+    gpu.fake.stream, gpu.fake.capturing = 7, True
+    function(*args)
+    function.bind(*args)()
+    gpu.fake.capturing = False
+    assert [it.grid[0] for it in gpu.fake.launches] == [8, 8]
+    assert [run(frozen=True)[0], gpu.searches] == [0, 0]
+    function(*args)
+    function(*args[:2], 512)
+    assert [it.grid[0] for it in gpu.fake.launches[-2:]] == [4, 8]
+    assert function.candidate["block"] == [32, 2]
+
+
+def test_a_record_brings_the_winner_and_the_default_into_a_bundle(run, gpu, command, monkeypatch):
+    run(record="run.jsonl")
+    monkeypatch.setenv("JITCACHE_DIR", "builder")
+    assert command("prebuild", "run.jsonl", "--bundle", "b", "--json")["failed"] == 0
+    assert sorted(it.options for it in Bundle("b")) == [[], ["-maxrregcount=32"]]
+    assert command("prebuild", "run.jsonl", "--bundle", "b", "--check", "--json")["unlisted"] == 0
+    for source in ("k.cu", "absent.cu"):
+        frozen = {"cache": "empty", "source": source, "bundles": "b", "frozen": True}
+        assert [run(**frozen), run(**frozen, size=1)] == [(1, "bundle"), (0, "bundle")]
+    assert gpu.searches == 1
+
+    assert "T=float32 size=256 on H100  WIDTH=1 block=32,2" in command("ls", "--bundle", "b")
+    for args in (("show", "k", "--param", "size=256"), ("why", "k", "T=float", "size=256")):
+        text = command(*args, "--bundle", "b")
+        assert "options=-maxrregcount=32  winner" in text and "static assertion failed" in text
+    assert "has a winner on H100, in disk" in command("why", "run.jsonl")
+
+
+def test_a_stale_winner_is_left_out_until_it_is_tuned_again(run, gpu, command, write):
+    run(record="run.jsonl")
+    write("of_a_loser.h", "// edited")
+    note = "is left out, since header of_a_loser.h has changed"
+    assert note in command("prebuild", "run.jsonl", "--bundle", "b")
+    assert not any(it.tuning for it in Bundle("b"))
+    assert "is stale" in command("prebuild", "run.jsonl", "--bundle", "b", "--check", expect=1)
+    gpu.fastest = 2
+    run(record="run.jsonl")
+    assert "left out" not in command("prebuild", "run.jsonl", "--bundle", "b")
+    assert run("empty", bundles="b", frozen=True) == (3, "bundle")
+
+
+def test_bundles_that_chose_differently_merge_in_either_order(run, gpu, command, tmp_path):
+    for node, gpu.fastest in {"a": 4, "b": 2}.items():
+        run(record=f"{node}.jsonl", cache=node)
+        command("prebuild", f"{node}.jsonl", "--bundle", f"{node}.bundle")
+    command("merge", "a.bundle", "b.bundle", "-o", "ab")
+    command("merge", "b.bundle", "a.bundle", "-o", "ba")
+    assert (tmp_path / "ab").read_bytes() == (tmp_path / "ba").read_bytes()
+
+
+def test_a_malformed_winner_is_a_fault_of_its_line(run, command, tmp_path):
+    run(record="run.jsonl")
+    default, winner = map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines())
+    winner["winner"]["tuning"]["winner"] = 9
+    (tmp_path / "run.jsonl").write_text("\n".join(map(json.dumps, (default, winner))))
+    assert "line 2: its winner is malformed" in command("prebuild", "run.jsonl", expect=1)
+
+
+@pytest.mark.parametrize(
+    ("candidates", "values", "message"),
+    [
+        ([], {}, "at least one candidate"),
+        ([{"WIDTH": 1, "smen": 4}], {}, "did you mean smem"),
+        ([{"WIDTH": 1, "grid": 4}], {}, "cannot set grid"),
+        ([{"WIDTH": 1, "options": "-Iinc"}], {}, "use include_dirs"),
+        ([{"WIDTH": 1}, {"WIDHT": 2}], {"size": 1}, "WIDTH. has no value"),
+        (CANDIDATES, {}, "the key size has no value"),
+        (CANDIDATES, {"sise": 1}, "did you mean size"),
+        (CANDIDATES, {"size": 1, "WIDTH": 1}, "WIDTH is for the candidates to set"),
+    ],
+)
+def test_slips_are_named(candidates, values, message, tuner):
+    with pytest.raises(UsageError, match=message):
+        tuner(candidates=candidates).specialize(T="float", **values)
+
+
+def test_wrong_arguments_are_an_error_and_store_nothing(tuner, gpu):
+    with pytest.raises(UsageError, match=r"argument 2 .* holds float16"):
+        tuner().specialize(T="float", size=1)(torch.zeros(1), torch.zeros(1).half(), 256)
+    assert not gpu.searches
