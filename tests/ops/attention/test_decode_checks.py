@@ -18,6 +18,8 @@ LLAMA = {"dtype": "bfloat16", "head_dim": 128, "group_size": 4}
         ({"dtype": torch.half, "kv_dtype": torch.int8, "window": 4096, "page_size": 256}, None),
         ({"arch": "sm_75"}, "needs sm_80 or later, not sm_75"),
         ({"head_dim": 72}, "multiple of 16"),
+        ({"head_dim": 512}, None),
+        ({"head_dim": 512, "cyclic_window": 64, "position_shift": True}, "at most 256, not 512"),
         ({"kv_dtype": "e5m2"}, "must be bfloat16, int8 or float8_e4m3fn"),
         ({"page_size": 24}, "power of two"),
         ({"max_q": 65}, "max_q must be an integer from 1 to 64"),
@@ -135,6 +137,7 @@ def test_wrong_arguments_are_named(change, message):
         ({"k_scale": 0}, "k_scale must not be zero"),
         ({"rope": Rope(128, scaling=HALF_ROTARY)}, "rotates 64 of .* must be 64, not 128"),
         ({"rope": Rope(64, scaling=HALF_ROTARY)}, "qkv must be on a GPU"),
+        ({"kv_cache": zeros(3, 2, 16, 256), "layout": None, "out": zeros(2, 8, 128)}, "on a GPU"),
         ({"kv_cache": zeros(1, 2, 16, 2, 128).expand(3, -1, -1, -1, -1)}, "must not overlap"),
     ],
 )
