@@ -41,7 +41,7 @@ class Workbench(ExitStack):
         driver.check(self._cu.cuCtxSynchronize(), "waiting for the GPU")
 
     def time(
-        self, launches: Sequence[Callable[[], None]], before: Callable[[], None]
+        self, launches: Sequence[Callable[[], object]], before: Callable[[], None]
     ) -> list[float]:
         """Return each launch's microseconds on the GPU. `before` precedes each, untimed."""
         cu = self._cu

@@ -1,7 +1,7 @@
 """diskcache's database, made safe to kill, damage, fork and mount read-only.
 
-diskcache creates it and makes every change. Reads use a plain connection, because opening a
-`diskcache.Cache` writes, takes milliseconds, and fails on a full or read-only disk.
+diskcache creates it and makes every change to the entries. Reads use a plain connection, because
+opening a `diskcache.Cache` writes, takes milliseconds, and fails on a full or read-only disk.
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import Any
 from ..locks import fork_safe_lock
 
 PATIENCE = 10.0  # seconds to wait for another process's transaction
-EMPTY_BYTES = 40 * 1024
+EMPTY_BYTES = 48 * 1024
 
 _SETTINGS = {
     "disk_min_file_size": 2**62,  # values stay in their rows, so that a kill orphans no file
@@ -63,9 +63,14 @@ class Database:
                 reader = self._connect()
                 return reader.execute(query, values).fetchall() if reader else []
             except (sqlite3.Error, ValueError, MemoryError) as error:
-                if str(error) == "no such table: Cache":  # its creator is at work, or was killed
+                if str(error).startswith("no such table"):  # its creator is at work, or was killed
                     return []
                 raise self._classify(error) from None
+
+    def execute(self, statement: str, *values: object) -> None:
+        """Change a table that is not diskcache's."""
+        self._require_writable()
+        self.select(statement, *values)
 
     @contextmanager
     def transaction(self) -> Iterator[Any]:

@@ -18,9 +18,7 @@ from .usage import UsageLog
 _log = logging.getLogger("jitcache")
 
 _NAME = "name:"  # starts the rows that lead from a name key to the latest build's key
-_PTX = (
-    f"{_NAME}ptx:"  # and those with a build's PTX; under _NAME, no release takes one for an entry
-)
+_PTX_TABLE = "CREATE TABLE IF NOT EXISTS Ptx (cubin TEXT PRIMARY KEY, entry TEXT, text BLOB)"
 _ROWS_A_QUERY = 100
 _AFTER_EVICTION = 0.9  # of the cap, so that a full cache does not evict on every store
 
@@ -89,17 +87,20 @@ class DiskStore:
 
     def ptx(self, cubin: Cubin) -> str | None:
         """Return the PTX that a cubin was made from, if it was compiled for this cache."""
-        row = _PTX + cubin.key
-        with self._tolerating_failure(), suppress(ValueError, zlib.error):
-            return zlib.decompress(unseal(row, self._read(row).get(row, b""))).decode()
+        query = "SELECT CAST(text AS BLOB) FROM Ptx WHERE cubin = ?"
+        with self._tolerating_failure(), suppress(ValueError, TypeError, zlib.error):
+            for (record,) in self._database.select(query, cubin.key):
+                return zlib.decompress(unseal(cubin.key, record)).decode()
         return None
 
     def put(self, key: str, cubin: Cubin, seconds: float, ptx: str = "") -> None:
         row = _NAME + cubin.name_key
-        rows = {key: pack(key, cubin, seconds), row: _link(row, key)}
-        if ptx:
-            rows[_PTX + cubin.key] = seal(_PTX + cubin.key, zlib.compress(ptx.encode()))
-        self._write(key, rows)
+        self._write(key, {key: pack(key, cubin, seconds), row: _link(row, key)})
+        if ptx and not self._failing:  # apart from the entry, so that no hit has to read it
+            record = seal(cubin.key, zlib.compress(ptx.encode()))
+            with self._tolerating_failure():
+                self._database.execute(_PTX_TABLE)
+                self._database.execute("REPLACE INTO Ptx VALUES (?, ?, ?)", cubin.key, key, record)
         if self.size() > self.max_size:
             with self._tolerating_failure():
                 entries = self.entries()
@@ -160,6 +161,7 @@ class DiskStore:
             for key in keys:
                 cache.delete(key)
                 cache.evict(key)  # the names that lead to it
+        self._database.execute("DELETE FROM Ptx WHERE entry NOT IN (SELECT key FROM Cache)")
         self._usage.fold(keep=[entry.key for entry in self.entries()])
 
     def faults(self) -> dict[str, str]:

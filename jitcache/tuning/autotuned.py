@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..cache import recording
@@ -15,7 +16,8 @@ from ..runtime.function import BoundLaunch, Function
 from ..runtime.launcher import Preset
 from ..runtime.module import Dims
 from ..variant import canonical_params
-from .candidates import Candidate, checked_candidate, space_digest
+from .candidates import Candidate, checked_candidate, launch_keywords, space_digest
+from .operands import Span, changeable
 from .ranking import DEFAULT
 from .search import Search
 from .trials import Settings
@@ -34,12 +36,12 @@ class TunedFunction(Function):
 
         def __call__(self, *args: Any, **keywords: Any) -> None: ...
 
-    def __init__(self, search: Search, *, default_only: bool = False) -> None:
-        self._search, self._lock = search, threading.Lock()
+    def __init__(self, tuner: "Autotuned", search: Search, *, default_only: bool = False) -> None:
+        self._tuner, self._search, self._lock = tuner, search, threading.Lock()
         winner = None if default_only else search.stored()
         self._become(winner)
         is_open = not winner and not default_only and search.can_run()
-        self._stand_in = TunedFunction(search, default_only=True) if is_open else None
+        self._stand_in = TunedFunction(tuner, search, default_only=True) if is_open else None
 
     def bind(self, *args: Any, **keywords: Any) -> BoundLaunch:
         """Like `Function.bind`, with the candidate's shape."""
@@ -64,9 +66,25 @@ class TunedFunction(Function):
                         f"cannot autotune {self._search} on device {device}, which is of another "
                         "kind: specialize it while that device is current"
                     )
-                self._become(self._search.run(args, device, stream))
+                bind = partial(self._bind_candidate, args, device, stream)
+                self._become(self._search.run(bind, device, stream))
                 self._stand_in = None
         return self
+
+    def _bind_candidate(
+        self, args: Sequence[Any], device: int, stream: int, number: int, cubin: Cubin
+    ) -> tuple[BoundLaunch, list[Span]]:
+        find_grid, keywords = self._preset_of(number)
+        function, changes = Function(lambda _: cubin, cubin.arch), self._tuner._changes
+        launch = function.bind(
+            *args, grid=find_grid(*args), device=device, stream=stream, **keywords
+        )
+        return launch, changeable(cubin, args, changes(*args) if changes else None, device)
+
+    def _preset_of(self, number: int) -> Preset:
+        problem, candidate = self._search.problem, self._search.candidates[number]
+        values = problem["params"] | problem["key"] | candidate
+        return Preset(partial(self._tuner._grid, values), launch_keywords(candidate))
 
     def _become(self, winner: Cubin | None) -> None:
         search = self._search
@@ -79,7 +97,7 @@ class TunedFunction(Function):
             return search.registry._get(variant.template, variant.params, archs)
 
         self.candidate = {**search.candidates[number]}
-        self._preset: Preset = search.preset(number)
+        self._preset: Preset = self._preset_of(number)
         super().__init__(find, None)
 
 
@@ -116,7 +134,7 @@ class Autotuned:
             return self._functions[call]
         except (KeyError, TypeError):
             search = self._search(values, gpu, registry)
-        return self._functions.setdefault(call, TunedFunction(search))
+        return self._functions.setdefault(call, TunedFunction(self, search))
 
     def _forget(self) -> None:
         self._functions.clear()
@@ -138,14 +156,7 @@ class Autotuned:
             gpu=gpu,
         )
         search = Search(
-            template,
-            self._candidates,
-            self._grid,
-            self._changes,
-            self._settings,
-            problem,
-            current_archs(),
-            registry,
+            template, self._candidates, self._settings, problem, current_archs(), registry
         )
         for number in range(len(self._candidates)):
             search.variant(number)  # a placeholder with no value is a slip, and no reason to drop

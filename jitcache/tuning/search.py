@@ -3,11 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from statistics import median
-from typing import Any
 
 from ..cache.registry import Registry
 from ..compiler.keys import winner_key
@@ -15,13 +13,11 @@ from ..compiler.parallel import side_by_side
 from ..compiler.sources import Seen, Sources
 from ..cubin import Cubin, Problem, Trial, Tuning
 from ..errors import Error
-from ..runtime.function import Function
-from ..runtime.launcher import Preset
 from ..runtime.workbench import Workbench
 from ..store import Found
 from ..variant import Template, Variant
-from .candidates import Candidate, as_winner, describe_candidate, launch_keywords, variant_of
-from .operands import Span, changeable
+from .candidates import Candidate, as_winner, describe_candidate, variant_of
+from .operands import Span
 from .ranking import DEFAULT, rank
 from .trials import Launch, Settings, Trials, helper_types, helpers
 
@@ -29,13 +25,14 @@ _log = logging.getLogger("jitcache")
 
 _one_at_a_time = threading.Lock()  # two searches on the GPU would spoil each other's timings
 
+Bind = Callable[[int, Cubin], tuple[Launch, Sequence[Span]]]
+"""Given a candidate's number and cubin, it returns its launch and the memory that it may change."""
+
 
 @dataclass
 class Search:
     template: Template
     candidates: Sequence[Candidate]
-    find_grid: Callable[..., Any]
-    changes: Callable[..., Iterable[Any]] | None
     settings: Settings
     problem: Problem
     archs: Sequence[str]
@@ -50,11 +47,6 @@ class Search:
             self.candidates[number], self.template, self.problem["params"], self.archs[0]
         )
 
-    def preset(self, number: int) -> Preset:
-        candidate = self.candidates[number]
-        values = self.problem["params"] | self.problem["key"] | candidate
-        return Preset(partial(self.find_grid, values), launch_keywords(candidate))
-
     def stored(self) -> Cubin | None:
         sources = Sources.if_there(self.template)
         found = self.registry._tiers.winner(self.problem, self.template, sources)
@@ -64,15 +56,15 @@ class Search:
         has_compiler = not self.registry.frozen and self.registry._tiers.installed_toolchain
         return bool(has_compiler and Sources.if_there(self.template))
 
-    def run(self, args: Sequence[Any], device: int, stream: int) -> Cubin:
-        """Tune on these arguments, unless another thread, process or node does so first."""
+    def run(self, bind: Bind, device: int, stream: int) -> Cubin:
+        """Tune, unless another thread, process or node does so first."""
         tiers, sources = self.registry._tiers, Sources(self.template)
         key = tiers.build_key(winner_key(self.problem, sources), sources)
         with tiers.disk.building(key, self.registry._limits.seconds * len(self.candidates)):
             if winner := self.stored():
                 return winner
             start = time.perf_counter()
-            cubins, tuning = self._compare_candidates(args, device, stream)
+            cubins, tuning = self._compare_candidates(bind, device, stream)
             seconds, chosen = time.perf_counter() - start, tuning["winner"]
             _log.info("tuned %s in %.2f s: %s", self, seconds, self._name(chosen))
 
@@ -87,54 +79,35 @@ class Search:
             return self.registry._serve(kept._replace(seconds=0.0), self.template)
 
     def _compare_candidates(
-        self, args: Sequence[Any], device: int, stream: int
+        self, bind: Bind, device: int, stream: int
     ) -> tuple[dict[int, Cubin], Tuning]:
-        def bind(number: int, cubin: Cubin) -> Launch:
-            find_grid, keywords = self.preset(number)
-            function = Function(lambda _: cubin, cubin.arch)
-            return function.bind(
-                *args, grid=find_grid(*args), device=device, stream=stream, **keywords
-            )
-
         registry = self.registry._unrecorded()
-        default = self._compile(registry, DEFAULT)
-        launches = {DEFAULT: bind(DEFAULT, default)}  # so that wrong arguments are an error
-        named = [*self.changes(*args)] if self.changes else None
-        spans = changeable(default, args, named, device)
+        default, spans = bind(DEFAULT, self._compile(registry, DEFAULT))  # its errors are raised
         built = self._compile_all(registry, helper_types(spans))
         cubins = {number: it for number, it in built.items() if isinstance(it, Cubin)}
         dropped = {number: str(it) for number, it in built.items() if isinstance(it, Error)}
-        for number, cubin in cubins.items():
+        launches = {DEFAULT: default}
+        for number in sorted(cubins.keys() - {DEFAULT}):
             try:
-                launches[number] = bind(number, cubin)
-                if changeable(cubin, args, named, device) != spans:
-                    raise Error("it may change other arguments than the default")
+                launches[number], own_spans = bind(number, cubins[number])
+                if own_spans != spans:
+                    dropped[number] = "it may change other arguments than the default"
             except Error as error:
                 dropped[number] = str(error)
 
-        entrants = {number: launches[number] for number in sorted(cubins.keys() - dropped.keys())}
         with _one_at_a_time, Workbench(device, stream) as bench:
             trials = self._trials(bench, spans, registry)
-            dropped |= self._check(trials, entrants)
+            trials.learn_from(default, self._name(DEFAULT))
+            for number in sorted(launches.keys() - dropped.keys() - {DEFAULT}):
+                if reason := self._objection(trials, number, launches[number]):
+                    dropped[number] = reason
             winner, times = rank(
-                sorted(entrants.keys() - dropped.keys()),
-                lambda order: trials.time([entrants[number] for number in order]),
+                sorted(launches.keys() - dropped.keys()),
+                lambda order: trials.time([launches[number] for number in order]),
             )
-        for number, reason in sorted(dropped.items()):
-            _log.info("dropped %s: %s", self._name(number), reason)
-        if dropped and len(times) == 1:
-            first = min(dropped.items())[1]
-            _log.warning("every candidate of %s but the default was dropped, as: %s", self, first)
-        table = [
-            Trial(
-                candidate=candidate,
-                microseconds=round(median(times[number]), 2) if number in times else None,
-                runs=len(times.get(number, ())),
-                dropped=dropped.get(number),
-            )
-            for number, candidate in enumerate(self.candidates)
-        ]
-        return cubins, Tuning(problem=self.problem, winner=winner, trials=table)
+        return cubins, Tuning(
+            problem=self.problem, winner=winner, trials=self._table(times, dropped)
+        )
 
     def _compile(self, registry: Registry, number: int) -> Cubin:
         variant = self.variant(number)
@@ -166,20 +139,28 @@ class Search:
         kernels = {dtype: helpers(registry).specialize(T=dtype) for dtype in helper_types(spans)}
         return Trials(bench, spans, kernels, self.settings)
 
-    def _check(self, trials: Trials, entrants: dict[int, Launch]) -> dict[int, str]:
-        """Return why each one fails that cannot be launched, or that gives another result."""
-        trials.learn_from(entrants[DEFAULT], self._name(DEFAULT))
-        dropped = {}
-        for number in sorted(entrants.keys() - {DEFAULT}):
-            try:
-                trials.start(entrants[number])
-            except Error as error:
-                dropped[number] = str(error)
-                continue
-            trials.finish(self._name(number))
-            if reason := trials.disagreement():
-                dropped[number] = reason
-        return dropped
+    def _objection(self, trials: Trials, number: int, launch: Launch) -> str | None:
+        """Run a candidate once, and say why it must be dropped, if it must."""
+        try:
+            trials.start(launch)
+        except Error as error:
+            return str(error)
+        trials.finish(self._name(number))
+        return trials.disagreement()
+
+    def _table(self, times: Mapping[int, list[float]], dropped: Mapping[int, str]) -> list[Trial]:
+        if dropped and len(times) == 1:
+            first = dropped[min(dropped)]
+            _log.warning("every candidate of %s but the default was dropped, as: %s", self, first)
+        return [
+            Trial(
+                candidate=candidate,
+                microseconds=round(median(times[number]), 2) if number in times else None,
+                runs=len(times.get(number, ())),
+                dropped=dropped.get(number),
+            )
+            for number, candidate in enumerate(self.candidates)
+        ]
 
     def _name(self, number: int) -> str:
         return f"{self.template.name}'s candidate {describe_candidate(self.candidates[number])}"

@@ -19,7 +19,7 @@ from .operands import Span
 
 _log = logging.getLogger("jitcache")
 
-Launch = Callable[[], None]
+Launch = Callable[[], object]
 
 # A few roundings of each type, or for the wide ones a long sum in another order.
 _RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}

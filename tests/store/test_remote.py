@@ -123,6 +123,12 @@ def test_a_hit_takes_this_nodes_name(folder, node, scale_cu, new_registry):
     assert new_registry().lookup("mine", **PARAMS).cubin.data == cubin.data
 
 
+def test_of_two_first_writers_one_wins_and_both_learn_which(remote, caplog):
+    one, other = sample(1), sample(2)
+    firsts = [remote.put_first(one.key, cubin, 1.0).cubin.params for cubin in (one, other)]
+    assert firsts == [one.params] * 2 and not warnings(caplog)
+
+
 def test_read_only(remote, node, setenv):
     node()()
     setenv(JITCACHE_REMOTE_READ_ONLY=1)

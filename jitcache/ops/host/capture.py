@@ -1,5 +1,6 @@
 """Turns a call's arguments into Specs and Symbols, and guards all else about them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from .codegen import Plan, Writer
 from .declaration import Operator
 from .kinds import Kind
 from .specs import Spec
-from .symbols import Extent, Size, Symbol, expression
+from .symbols import Action, Extent, Size, Symbol, expression
 
 _ABSENT = object()
 
@@ -55,6 +56,10 @@ class Capture:
                 raise UsageError(
                     f"{spec.name} is on cuda:{device}, and {first.name} on cuda:{self.device}"
                 )
+
+    def require_each_time(self, condition: Callable[[], bool]) -> None:
+        """Guard the plan by something that is no argument."""
+        self._branches.append(Action(condition))
 
     def write_guards(self, writer: Writer) -> None:
         for condition in self._structure:

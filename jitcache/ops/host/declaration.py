@@ -114,10 +114,13 @@ class Operator:
 
     def choose(self, problem: Problem, arch: str) -> Build:
         """Return the best variant for a problem, or raise UsageError if there is none."""
+        return self.choices(problem, arch)[0]
+
+    def choices(self, problem: Problem, arch: str) -> list[Build]:
+        """Like `choose`, and return the other variants that could serve it too."""
         builds = self.candidates(self._with_features(problem), arch)
-        for build in builds:
-            if build.kernel.archs.include(arch):
-                return build
+        if usable := [build for build in builds if build.kernel.archs.include(arch)]:
+            return usable
         raise UsageError(f"{self.name} needs {builds[0].kernel.archs.description}, not {arch}")
 
     def builds(self, row: Problem, arch: str = DEFAULT_ARCH) -> list[Build]:

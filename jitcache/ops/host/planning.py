@@ -1,6 +1,7 @@
 """Call: what an operator's `plan` is given, and states its launches to."""
 
 import struct
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from ...runtime.layout import Layout, Leaf
 from ...runtime.module import MAX_GRID, LaunchShape, Module
 from ...runtime.prepared import PreparedLaunch
 from ...runtime.tensormap import TensorMap
+from .autotuning import search_among
 from .capture import Capture
 from .codegen import Plan, Writer
 from .declaration import Operator, Problem, Result
@@ -55,7 +57,8 @@ class Call:
     """
 
     def __init__(self, operator: Operator, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self._operator = operator
+        self._operator, self._given = operator, (args, options)
+        self._tuned: tuple[Build, Cubin] | None = None  # a winner, or a candidate that is timed
         self._capture = Capture(operator, args, options)
         self._device = self._capture.device
         self._stream = Action(torch_internals.current_stream, self._device)
@@ -78,13 +81,20 @@ class Call:
             if not any(isinstance(size, str) for size in shape):
                 spec.require_dense(kind.dtype, *shape)
 
-    def choose(self, **problem: Any) -> Build:
-        """Return the best variant for these fields, and for the features that the call uses."""
+    def choose(self, *, tune_for: Mapping[str, int] | None = None, **problem: Any) -> Build:
+        """Return the best variant for these fields, and for the features that the call uses.
+
+        With `tune_for`, the sizes that tell one problem from another, it is the autotuner's winner.
+        """
         used: Problem = {
             feature.field or name: self._capture.arguments[name] not in (None, False)
             for name, feature in self._operator.features.items()
         }
-        return self._operator.choose({**used, **problem}, self._arch())
+        builds = self._operator.choices({**used, **problem}, self._arch())
+        if tune_for is None or self._device < 0 or len(builds) == 1:
+            return builds[0]
+        self._tuned = self._tuned or self._winner(builds, tune_for)
+        return self._tuned[0] if self._tuned else builds[0]
 
     def results(self) -> list[Spec]:
         """Return the results, which the caller gave or which are allocated for each call."""
@@ -110,8 +120,12 @@ class Call:
     def load(self, build: Build) -> Loaded:
         """Return the variant on the GPU that all of the call's tensors must be on."""
         self._capture.require_one_gpu()
-        with driver.context_on(self._device):
-            function = build.kernel.specialize(**build.params)
+        if self._tuned and self._tuned[0] == build:
+            cubin = self._tuned[1]
+            function = Function(lambda _: cubin, cubin.arch)
+        else:
+            with driver.context_on(self._device):
+                function = build.kernel.specialize(**build.params)
         return Loaded(function, function.load_on(self._device))
 
     @property
@@ -208,6 +222,22 @@ class Call:
         self._capture.release()
         return writer.finish(self._operator.name)
 
+    def _winner(self, builds: list[Build], sizes: Mapping[str, int]) -> tuple[Build, Cubin] | None:
+        def bind(number: int, cubin: Cubin) -> tuple[Callable[[], object], list[Any]]:
+            trial = Call(self._operator, *self._given)
+            trial._tuned = builds[number], cubin
+            self._operator.plan(trial)
+            return partial(trial.finish(), *self._given), []
+
+        search = search_among(builds, sizes, self._device)
+        winner = search.stored()
+        if not winner and search.can_run():
+            if _is_capturing(self._device):  # then this plan must serve captures alone
+                self._capture.require_each_time(partial(_is_capturing, self._device))
+                return None
+            winner = search.run(bind, self._device, torch_internals.current_stream(self._device))
+        return (builds[winner.tuning["winner"]], winner) if winner and winner.tuning else None
+
     def _arch(self) -> str:
         if self._device < 0:  # `load` refuses it, after the other checks
             return DEFAULT_ARCH
@@ -253,6 +283,11 @@ class Call:
         pdl = bool(self._capture.arguments.get("pdl"))
         shape = LaunchShape(grid, cluster=launch.cluster, pdl=pdl)
         return PreparedLaunch(partial(launch.kernel.function.load_on, self._device), buffer, shape)
+
+
+def _is_capturing(device: int) -> bool:
+    stream = torch_internals.current_stream(device)
+    return bool(stream) and driver.capture_id(stream) is not None
 
 
 def _leaves(cubin: Cubin, arguments: tuple[Filled, ...]) -> list[Leaf]:
