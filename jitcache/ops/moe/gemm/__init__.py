@@ -39,6 +39,7 @@ def grouped_gemm(
     transpose_out: Flag = False,
     pdl: Pdl = True,
     out_dtype: DType | None = None,
+    autotune: Flag = False,
 ) -> Any:
     """Multiply each expert's rows of `x` by the transpose of its weights.
 
@@ -65,4 +66,5 @@ def grouped_gemm(
         pdl: Let the kernel set itself up while the one before it finishes.
         out_dtype: float16, bfloat16, float32 or float8_e4m3fn; by default x's if it has 16 bits,
             and else bfloat16. With BlockFp8 inputs, an e4m3 result is a BlockFp8.
+        autotune: Choose the tile by timing, once for each shape and power of two of rows.
     """

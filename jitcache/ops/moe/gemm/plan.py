@@ -48,7 +48,9 @@ def plan_gemm(call: Call) -> None:
     for scales in out_scales:
         scales.require_dense_rows()
     experts = int(w.shape[0])
+    sizes = {"rows": rows, "experts": experts, "features": features, "k": projection.k}
     build = call.choose(
+        tune_for=sizes | {"token_tile": call.token_tile} if call.autotune and rows else None,
         dtype=dtype,
         format=weights.name,
         out_dtype=out.dtype,
