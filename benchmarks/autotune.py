@@ -56,8 +56,11 @@ def exhaustive(rows: int, columns: int) -> dict[str, float]:
 
 def tritons_seconds() -> str:
     """Run in a new process, with an empty cache. The first shape includes the compiles."""
+    import triton
+
     from .triton_rms_norm import rms_norm
 
+    triton.runtime.driver.active.get_current_target()  # builds its own C extension, untimed
     taken = []
     for rows, columns in SHAPES:
         y, x, weight, _ = args = operands(rows, columns)

@@ -1,7 +1,7 @@
 """Compile CUDA C++ templates ahead of time, find them by key, and launch them in microseconds."""
 
 from importlib import import_module
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from .build.api import prebuild
 from .cache.recording import record
@@ -21,7 +21,9 @@ from .runtime.function import Function
 from .runtime.loaded_module import LoadedModule
 from .runtime.tensormap import TensorMap
 from .store.usage import Stats
-from .tuning.autotuned import Autotuned, TunedFunction, autotune
+
+if TYPE_CHECKING:
+    from .tuning.autotuned import Autotuned, TunedFunction, autotune
 
 __all__ = [
     "Autotuned",
@@ -52,7 +54,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    """What most programs do without is imported when it is asked for."""
+    if name in ("autotune", "Autotuned", "TunedFunction"):
+        return getattr(import_module(".tuning.autotuned", __name__), name)
     if name == "ops":
         return import_module(".ops", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

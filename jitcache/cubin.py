@@ -155,7 +155,9 @@ class Cubin(NamedTuple):
 
     def served_from(self, origin: Origin) -> "Cubin":
         """The same as `_replace(origin=origin)`, which is too slow for a hit."""
-        return Cubin._make((*self[:_ORIGIN], origin, *self[_ORIGIN + 1 :]))
+        fields = [*self]
+        fields[_ORIGIN] = origin
+        return tuple.__new__(Cubin, fields)
 
     def to_bytes(self) -> bytes:
         """Serialise. Equal cubins give equal bytes, wherever they came from."""
@@ -176,7 +178,7 @@ class Cubin(NamedTuple):
             fields = _decode(str(record[_PREFIX.size : end], "utf-8"))[0]
             fields["signature"] = [*map(Argument._make, fields["signature"])]
             optional = map(fields.get, _OPTIONAL)
-            return cls._make((*_in_order(fields), bytes(record[end:]), origin, *optional))
+            return tuple.__new__(cls, (*_in_order(fields), bytes(record[end:]), origin, *optional))
         except (struct.error, TypeError, KeyError) as error:
             raise ValueError(f"an entry is malformed ({error})") from None
 

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack
 
 from .arch import parse_arch
@@ -78,7 +79,7 @@ class _Compilable(Generic[Launchable]):
             include_dirs=_each(_absolute, include_dirs),
             options=_each(checked_link_option if link else checked_option, options),
             include_packages=_each(checked_package, include_packages),
-            structs=tuple(map(_struct, structs, structs.values())),
+            structs=tuple(map(_struct, structs, structs.values())) if structs else (),
             is_module=link is not None,
             link=link or (),
         )
@@ -123,6 +124,17 @@ class _Compilable(Generic[Launchable]):
         if errors := [it for it in results if isinstance(it, Error)]:
             raise CompileError.of_several(errors, len(rows))
         return [it for it in results if isinstance(it, Cubin)]
+
+    def save_source(self, folder: StrPath) -> Path:
+        """Write the text of `from_source` to the file that a profiler looks for, and return it."""
+        if self._template.text is None:
+            raise UsageError(f"{self.name}'s source is a file already: {self._template.path}")
+        path, content = Path(folder, self._template.filename), os.fsencode(self._template.text)
+        if path.exists() and path.read_bytes() != content:
+            raise UsageError(f"{path} holds other text, and is left as it is: name another folder")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        return path
 
     def specialize(self, /, *, arch: str | None = None, **params: object) -> Launchable:
         """Return the variant ready to launch, for the current device unless `arch` is given.

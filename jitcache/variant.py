@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from operator import index
 from typing import Any, NamedTuple
 
@@ -76,6 +76,7 @@ def _is_one_name(text: str) -> bool:
     return not re.search(r"[<>,\-]", text)
 
 
+@lru_cache(maxsize=1024, typed=True)
 def _to_cpp(value: Value) -> str:
     if not isinstance(value, str):
         return str(value).lower()
@@ -83,6 +84,7 @@ def _to_cpp(value: Value) -> str:
     return dtype.cpp if dtype else str(value)
 
 
+@lru_cache(maxsize=1024)
 def bare_name(entry: str) -> str | None:
     """Return `scale` for `ns::scale<{T}>`."""
     match = _ENTRY_NAME.fullmatch(entry)
@@ -134,17 +136,19 @@ class Template:
     @property
     def additions(self) -> list[object]:
         """What a recipe covers besides. It is empty for a plain kernel."""
+        if not (self.structs or self.is_module):
+            return []
         structs: list[object] = [(it.name, [*it.fields.items()]) for it in self.structs]
         return (
             [*structs, "module", *map(os.path.basename, self.link)] if self.is_module else structs
         )
 
     @property
-    def parameters(self) -> set[str]:
+    def parameters(self) -> frozenset[str]:
         texts = (self.entry, *self.defines.values(), *self.constants.values())
         if self.structs:
             texts += tuple(struct.name for struct in self.structs)
-        return set(PLACEHOLDER.findall(" ".join(texts)))
+        return _placeholders(" ".join(texts))
 
     def variant(self, arch: str, params: Mapping[str, object]) -> "Variant":
         """Fill in the placeholders. `params` must name exactly those."""
@@ -184,6 +188,11 @@ class Template:
                         f"parameter {name}={values[name]} is not a template argument before "
                         "C++20: pass a float through defines, or add the option -std=c++20"
                     )
+
+
+@lru_cache(maxsize=1024)
+def _placeholders(text: str) -> frozenset[str]:
+    return frozenset(PLACEHOLDER.findall(text))
 
 
 def _filler(values: Mapping[str, Value]) -> Callable[[str], str]:

@@ -27,9 +27,9 @@ class _ByTargets(dict[Sequence[str], Cubin]):
 
 def ready_to_launch(find: Find, arch: str | None) -> "Function | LoadedModule":
     """Return whichever of the two the cubin turns out to be."""
-    find = _ByTargets(find).__getitem__
-    kind = LoadedModule if find((arch,) if arch else current_archs()).module else Function
-    return kind(find, arch)
+    cubin = find(first := (arch,) if arch else current_archs())
+    kind = LoadedModule if cubin.module else Function
+    return kind(lambda archs: cubin if archs == first else find(archs), arch)
 
 
 class LoadedModule:

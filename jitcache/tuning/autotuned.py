@@ -53,21 +53,24 @@ class TunedFunction(Function):
         Function._first_launch(self._settled(args, keywords), *args, **keywords)
 
     def _settled(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> "TunedFunction":
-        """Tune if that is due. A capture cannot, and gets the default for this once."""
+        """Tune if that is due. A capture cannot, and without a winner gets the default this once."""
         with self._lock:
             if self._stand_in:
                 device, stream = device_and_stream(
                     args, keywords.get("device"), keywords.get("stream")
                 )
-                if stream and driver.capture_id(stream) is not None:
-                    return self._stand_in
                 if driver.model(device) != self._search.problem["gpu"]:
                     raise UsageError(
                         f"cannot autotune {self._search} on device {device}, which is of another "
                         "kind: specialize it while that device is current"
                     )
                 bind = partial(self._bind_candidate, args, device, stream)
-                self._become(self._search.run(bind, device, stream))
+                is_capturing = stream and driver.capture_id(stream) is not None
+                search = self._search
+                winner = search.stored() if is_capturing else search.run(bind, device, stream)
+                if not winner:
+                    return self._stand_in
+                self._become(winner)
                 self._stand_in = None
         return self
 

@@ -33,7 +33,8 @@ def checked_candidate(given: Mapping[str, Any], template: Template) -> Candidate
         else:
             candidate |= canonical_params({name: value})
     for name in sorted(candidate.keys() - template.parameters - {*_RESERVED}):
-        if name.islower() and (hint := did_you_mean(name, _RESERVED)):
+        may_be_a_slip = name.islower() and not name.startswith(_RESERVED)  # unlike `blocks`
+        if may_be_a_slip and (hint := did_you_mean(name, _RESERVED)):
             raise UsageError(f"{template.name} has no placeholder {name}{hint}")
     return candidate
 

@@ -1,10 +1,16 @@
 """Float parameters, lists of variants, a manifest's rows, and the code that `show` prints."""
 
+import os
+import shutil
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 from jitcache import CompileError, Kernel, ToolchainError, UsageError
 from jitcache.compiler.disassembly import disassemble
+from support import ROOT
 from support.deployment import SCALE
 
 ARCH = "sm_80"
@@ -81,3 +87,42 @@ def test_show_prints_sass(bundled, command):
     except ToolchainError as error:
         pytest.skip(str(error))
     assert "FMUL" in command("show", "scale", "--sass", "--bundle", "b", "--json")[0]["sass"]
+
+
+def test_saving_a_source_replaces_nothing(tmp_path):
+    kernel = Kernel.from_source("__global__ void k() {}", "k")
+    assert kernel.save_source(tmp_path).name in kernel.compile(arch=ARCH).files
+    with pytest.raises(UsageError, match="holds other text"):
+        Kernel.from_source("__global__ void k(int) {}", "k").save_source(tmp_path)
+
+
+PROFILED = """
+import jitcache
+from jitcache.runtime import driver
+text = '#include "twice.h"\\n__global__ void NAME(float* p) { if (p) *p = twice(*p); }  // of NAME\\n'
+open("src/file.cu", "w").write(text.replace("NAME", "a_file"))
+keywords = {"options": "-lineinfo", "include_dirs": "include"}
+string = jitcache.Kernel.from_source(text.replace("NAME", "a_string"), "a_string", **keywords)
+string.save_source("src")
+for kernel in (jitcache.Kernel("src/file.cu", "a_file", **keywords), string):
+    kernel.specialize()(None, grid=1, block=1)
+driver.api().cuCtxSynchronize()
+"""  # noqa: E501
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute's ncu")
+def test_nsight_compute_shows_source_lines(write, tmp_path):
+    def ncu(*args):
+        env = {**os.environ, "PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}"}
+        done = subprocess.run(["ncu", *args], cwd=tmp_path, env=env, capture_output=True, text=True)
+        if "ERR_NVGPUCTRPERM" in done.stdout:
+            pytest.skip("this user may not profile")
+        return done.stdout + done.stderr
+
+    write("include/twice.h", "__device__ float twice(float x) { return 2 * x; }")
+    folders = ("--import-source", "yes", "--source-folders", "src,include")
+    program = (sys.executable, write("src/run.py", PROFILED))
+    ncu("-o", "k", "--section", "LaunchStats", *folders, *program)
+    report = ncu("-i", "k.ncu-rep", "--page", "source", "--print-source", "cuda")
+    assert "// of a_file" in report and "// of a_string" in report

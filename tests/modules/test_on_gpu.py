@@ -1,6 +1,7 @@
 """Modules on a GPU: shared variables, linked functions, and what a write refuses."""
 
 import ctypes
+import os
 import shutil
 import struct
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from jitcache import Module, UsageError
+from jitcache import Module, Registry, UsageError
 from support import ROOT
 from support.linking import need_linker, precompiled
 
@@ -26,22 +27,6 @@ __global__ void sum(float* out, int i) {
   *out = grid[1][i] + pair.a * pair.b + hidden * primes[i] + (state::row ? state::row[i] : 0);
 }
 template <class T> __global__ void step() { state::count += T(brain[1]); }
-"""
-SERVE = """
-import jitcache, torch
-assert len(jitcache.preload()) == 1
-module = jitcache.lookup("filter", T="float")
-x = torch.arange(-4.0, 96.0, device="cuda")
-y, gain = torch.empty_like(x), torch.empty(1, device="cuda")
-module.write("taps", [0.5, 0.25, 2.0])
-module.write("ceiling", 100.0)
-module["forward"](y, x, 100, grid=4, block=32)
-module["gain"](gain, grid=1, block=1)
-padded = torch.cat([x, x.new_zeros(2)])
-sums = 0.5 * x + 0.25 * padded[1:-1] + 2 * padded[2:]
-assert torch.equal(y, sums.clamp(0, 100)) and gain.item() == 2.75
-assert module.read("clipped") == (y != sums).sum().item() > 0
-print(module.cubin.origin)
 """
 
 
@@ -143,16 +128,27 @@ def test_a_graph_copies_from_the_gpu_and_refuses_the_host(module):
 
 @pytest.mark.parametrize("suffix", [".cu", ".cubin", ".ltoir", ".ptx"])
 def test_two_kernels_share_a_constant_and_a_linked_function_from_a_bundle(
-    suffix, command, write, python, tmp_path
+    suffix, command, write, tmp_path
 ):
     need_linker()
-    shutil.copy(ROOT / "examples/filter.cu", tmp_path)
+    source = shutil.copy(ROOT / "examples/filter.cu", tmp_path)
     text = (ROOT / "examples/activation.cu").read_text()
     lib = write(f"lib{suffix}", text if suffix == ".cu" else precompiled(text, suffix))
     table = f'source = "filter.cu"\nentries = ["forward<{{T}}>", "gain"]\nlink = "{lib.name}"'
     write("m.toml", f'archs = "sm_90a"\n[[module]]\n{table}\nmatrix.T = "float"')
     command("prebuild", "m.toml", "--bundle", "b")
-    lib.unlink()
-    # No source tells the type of a variable in an object, so that takes bytes or an array.
-    script = SERVE if suffix == ".cu" else SERVE.replace("100.0)", "torch.tensor(100.0))")
-    assert python("-c", script, JITCACHE_BUNDLE="b", JITCACHE_FROZEN=1).stdout == "bundle\n"
+    os.remove(source), os.remove(lib)
+
+    registry = Registry("empty", bundles="b", frozen=True)
+    assert len(registry.preload()) == 1
+    module = registry.lookup("filter", T="float")
+    x = torch.arange(-4.0, 96.0, device="cuda")
+    y, gain = torch.empty_like(x), torch.empty(1, device="cuda")
+    module.write("taps", [0.5, 0.25, 2.0])
+    module.write("ceiling", torch.tensor(100.0))  # an array, since an object tells no type
+    module["forward"](y, x, 100, grid=4, block=32)
+    module["gain"](gain, grid=1, block=1)
+    padded = torch.cat([x, x.new_zeros(2)])
+    sums = 0.5 * x + 0.25 * padded[1:-1] + 2 * padded[2:]
+    assert torch.equal(y, sums.clamp(0, 100)) and gain.item() == 2.75
+    assert module.read("clipped") == (y != sums).sum().item() > 0

@@ -25,7 +25,7 @@ CANDIDATES = [
     {"WIDTH": 1, "block": 32},
     {"WIDTH": 1, "block": (32, 2), "options": ["-maxrregcount=32"]},
     {"WIDTH": 3, "block": 96},
-    {"WIDTH": 4, "block": 128},
+    {"WIDTH": 4, "block": 128, "blocks": 2},
 ]
 
 

@@ -46,9 +46,7 @@ def candidates(problem: Problem, arch: str) -> list[Build]:
     kv_dtype, out_dtype = (unless_auto(problem.get(it), dtype) for it in ("kv_dtype", "out_dtype"))
     head_dim: Any = problem.get("head_dim")
     if head_dim not in DECODE_HEAD_DIMS:
-        raise UsageError(
-            f"head_dim must be a multiple of 16 from 32 to 256, or 512, not {head_dim!r}"
-        )
+        raise UsageError(f"head_dim must be a multiple of 16 from 32 to 256, or 512, not {head_dim!r}")
     features = _features(problem)
     if "PositionShift" in features and head_dim > 256:
         raise UsageError(f"position_shift needs a head_dim of at most 256, not {head_dim}")
