@@ -53,36 +53,33 @@ class TunedFunction(Function):
         Function._first_launch(self._settled(args, keywords), *args, **keywords)
 
     def _settled(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> "TunedFunction":
-        """Tune if that is due. A capture cannot, and without a winner gets the default this once."""
+        """Tune if that is due. A capture cannot, and with no winner gets the default this once."""
         with self._lock:
             if self._stand_in:
-                device, stream = device_and_stream(
-                    args, keywords.get("device"), keywords.get("stream")
-                )
-                if driver.model(device) != self._search.problem["gpu"]:
-                    raise UsageError(
-                        f"cannot autotune {self._search} on device {device}, which is of another "
-                        "kind: specialize it while that device is current"
-                    )
-                bind = partial(self._bind_candidate, args, device, stream)
-                is_capturing = stream and driver.capture_id(stream) is not None
-                search = self._search
-                winner = search.stored() if is_capturing else search.run(bind, device, stream)
-                if not winner:
+                if not (winner := self._winner(args, keywords)):
                     return self._stand_in
                 self._become(winner)
                 self._stand_in = None
         return self
 
-    def _bind_candidate(
-        self, args: Sequence[Any], device: int, stream: int, number: int, cubin: Cubin
-    ) -> tuple[BoundLaunch, list[Span]]:
-        find_grid, keywords = self._preset_of(number)
-        function, changes = Function(lambda _: cubin, cubin.arch), self._tuner._changes
-        launch = function.bind(
-            *args, grid=find_grid(*args), device=device, stream=stream, **keywords
-        )
-        return launch, changeable(cubin, args, changes(*args) if changes else None, device)
+    def _winner(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Cubin | None:
+        search, changes = self._search, self._tuner._changes
+        device, stream = device_and_stream(args, keywords.get("device"), keywords.get("stream"))
+        if stream and driver.capture_id(stream) is not None:
+            return search.stored()
+        if driver.model(device) != search.problem["gpu"]:
+            raise UsageError(
+                f"cannot autotune {search} on device {device}, which is of another kind: "
+                "specialize it while that device is current"
+            )
+
+        def bind(number: int, cubin: Cubin) -> tuple[BoundLaunch, list[Span]]:
+            find_grid, shape = self._preset_of(number)
+            place: dict[str, Any] = {"grid": find_grid(*args), "device": device, "stream": stream}
+            launch = Function(lambda _: cubin, cubin.arch).bind(*args, **place, **shape)
+            return launch, changeable(cubin, args, changes(*args) if changes else None, device)
+
+        return search.run(bind, device, stream)
 
     def _preset_of(self, number: int) -> Preset:
         problem, candidate = self._search.problem, self._search.candidates[number]
