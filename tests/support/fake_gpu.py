@@ -12,6 +12,7 @@ from cuda.bindings import driver as bindings
 import jitcache
 from jitcache.ops.host import planning
 from jitcache.runtime import driver, module, tensormap, torch_internals
+from jitcache.tuning import search
 
 
 class Launch(NamedTuple):
@@ -33,6 +34,8 @@ class FakeGpu:
         self.capabilities = {0: (9, 0), 1: (8, 0)}
         self.device, self.stream, self.capturing = 0, 0, False
         self.launches, self.waits, self.plans = [], [], 0
+        self.model, self.searches = "H100", 0
+        self.microseconds = lambda launch: 1.0  # what the autotuner measures for a Launch
 
     def __getattr__(self, name):
         return getattr(bindings, name)  # its types and enums
@@ -51,6 +54,19 @@ class FakeGpu:
         launches, self.launches = self.launches, []
         return [it._replace(cubin=it.cubin._replace(origin="memory")) for it in launches]
 
+    def trials(self, *_):
+        """Stands in for the autotuner's: all candidates agree, and their launches are unlisted."""
+
+        def time(run):
+            before = len(self.launches)
+            run()
+            launch, self.launches[before:] = self.launches[-1], []
+            return self.microseconds(launch)
+
+        self.searches += 1
+        steps = dict.fromkeys(("learn_from", "start", "finish", "disagreement"), lambda *_: None)
+        return SimpleNamespace(time=lambda runs: [*map(time, runs)], **steps)
+
     @contextmanager
     def installed(self, monkeypatch):
         attributes = {"MULTIPROCESSOR_COUNT": 132, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 * 1024}
@@ -59,6 +75,7 @@ class FakeGpu:
             "c_function": lambda name: _encode_tiled,
             "capability": self.capabilities.__getitem__,
             "device_attribute": lambda device, name: attributes[name],
+            "model": lambda device: self.model,
             "current_context": lambda: (self.device + 1, self.device),
             "primary_context_id": lambda device: device + 1,
             "context_on": lambda device: nullcontext(device + 1),
@@ -70,6 +87,9 @@ class FakeGpu:
         monkeypatch.setattr(module, "_handles", {})
         monkeypatch.setattr(module.Module, "_load", lambda it: it.cubin)
         monkeypatch.setattr("jitcache.cache.registry._default", jitcache.Registry())
+        monkeypatch.setattr(search, "Workbench", lambda *_: nullcontext())
+        monkeypatch.setattr(search, "helper_types", lambda spans: [])
+        monkeypatch.setattr(search.Search, "_trials", self.trials)
 
         allocate = cache(
             lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)

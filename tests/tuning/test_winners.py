@@ -3,14 +3,12 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 
 import pytest
 import torch
 
 import jitcache
 from jitcache import Kernel, Registry, UsageError
-from jitcache.runtime import driver
 from jitcache.store.bundle import Bundle
 from jitcache.tuning import search
 
@@ -29,34 +27,14 @@ CANDIDATES = [
 ]
 
 
-class Gpu:
-    """Stands in for `Trials`: the candidate with the grid `fastest` takes the least time."""
-
-    def __init__(self, fake):
-        self.fake, self.fastest, self.searches, self.name = fake, 4, 0, "H100"
-        self.learn_from = self.start = self.finish = self.disagreement = lambda *_: None
-
-    def trials(self, *_):
-        self.searches += 1
-        return self
-
-    def time(self, launches):
-        for launch in launches:
-            launch()
-        grids = [it.grid[0] for it in self.fake.launches[-len(launches) :]]
-        return [1.0 if grid == self.fastest else 2.0 for grid in grids]
-
-
 @pytest.fixture
-def gpu(fake_gpu, monkeypatch, write):
+def gpu(fake_gpu, write):
+    """The candidate whose grid is `fastest` takes the least time."""
     for name, text in {"k.cu": SOURCE, "shared.h": "", "of_a_loser.h": ""}.items():
         write(name, text)
-    gpu = Gpu(fake_gpu)
-    monkeypatch.setattr(driver, "model", lambda device: gpu.name)
-    monkeypatch.setattr(search, "Workbench", lambda *_: nullcontext())
-    monkeypatch.setattr(search.Search, "_trials", gpu.trials)
-    monkeypatch.setattr(search, "helper_types", lambda spans: [])
-    return gpu
+    fake_gpu.fastest = 4
+    fake_gpu.microseconds = lambda launch: 1.0 if launch.grid[0] == fake_gpu.fastest else 2.0
+    return fake_gpu
 
 
 @pytest.fixture
@@ -81,18 +59,18 @@ def run(tuner, gpu):
     def launch(*args, size=256, **keywords):
         function = tuner(*args, **keywords).specialize(T="float", size=size)
         function(*torch.zeros(2, 256), 256)
-        return {8: 0, 4: 1, 2: 3}[gpu.fake.launches[-1].grid[0]], function.cubin.origin
+        return {8: 0, 4: 1, 2: 3}[gpu.launches[-1].grid[0]], function.cubin.origin
 
     return launch
 
 
 def test_each_problem_and_gpu_is_tuned_once(run, gpu):
     assert [run(), run(), gpu.searches] == [(1, "disk"), (1, "disk"), 1]
-    assert gpu.fake.launches[-1].cubin.options == ["-maxrregcount=32"]
+    assert gpu.launches[-1].cubin.options == ["-maxrregcount=32"]
     gpu.fastest = 2
     assert [run(size=512)[0], run()[0], gpu.searches] == [3, 1, 2]
     assert run(candidates=CANDIDATES[::3])[0] == 3
-    gpu.name = "H200"
+    gpu.model = "H200"
     assert [run()[0], gpu.searches] == [3, 4]
 
 
@@ -128,15 +106,15 @@ def test_nodes_that_race_choose_alike(run, gpu, monkeypatch, tmp_path):
 
 def test_frozen_or_capturing_it_takes_the_default(run, tuner, gpu):
     function, args = tuner().specialize(T="float", size=256), (*torch.zeros(2, 256), 256)
-    gpu.fake.stream, gpu.fake.capturing = 7, True
+    gpu.stream, gpu.capturing = 7, True
     function(*args)
     function.bind(*args)()
-    gpu.fake.capturing = False
-    assert [it.grid[0] for it in gpu.fake.launches] == [8, 8]
+    gpu.capturing = False
+    assert [it.grid[0] for it in gpu.launches] == [8, 8]
     assert [run(frozen=True)[0], gpu.searches] == [0, 0]
     function(*args)
     function(*args[:2], 512)
-    assert [it.grid[0] for it in gpu.fake.launches[-2:]] == [4, 8]
+    assert [it.grid[0] for it in gpu.launches[-2:]] == [4, 8]
     assert function.candidate["block"] == [32, 2]
 
 
