@@ -1,5 +1,6 @@
 """`jitcache.prebuild`."""
 
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -52,13 +53,13 @@ def prebuild(
     target = check_target(bundle, paths) if bundle else None
     inputs = gather(paths, [archs] if isinstance(archs, str) else list(archs))
     registry = registry or Registry(bundles=(), frozen=False, record="")
-    outcome = build_all(inputs.variants, registry, executor=executor)
+    outcome = build_all(inputs.variants, registry, executor=executor, winners=inputs.winners)
+    for note in inputs.notes:
+        logging.getLogger("jitcache").warning("%s", note)
     notes = []
     if target and outcome.cubins:
         bundled = bundle_outcome(target, outcome, unknown_failures=bool(inputs.faults))
         notes = [bundled.warning] if bundled.kept else []
     if errors := [*inputs.faults, *(error for _, error in outcome.failures)]:
-        heading = f"{len(errors)} of {len(errors) + len(outcome.cubins)} variants failed:"
-        logs = (error.log for error in errors if isinstance(error, CompileError))
-        raise CompileError("\n".join([heading, *map(str, errors), *notes]), "\n".join(logs))
+        raise CompileError.of_several(errors, len(errors) + len(outcome.cubins), *notes)
     return outcome.cubins

@@ -13,6 +13,7 @@ from .manifest import load_variants
 from .model import Gap, Serving, plan_model
 from .reading import read_text
 from .replay import is_record, replay
+from .winners import Winner, latest
 
 
 @dataclass
@@ -22,6 +23,15 @@ class Inputs:
     faults: list[Error] = field(default_factory=list)  # lines of records that cannot be built
     gaps: list[Gap] = field(default_factory=list)  # what is not served of the models
     complete: bool = True  # false if, for its gaps, a model does not count as served
+    winners: list[Winner] = field(default_factory=list)
+    stale_winners: list[Winner] = field(default_factory=list)  # whose files were edited since
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"{it} is left out, since {it.edits()[0]}; the default serves until it is tuned again"
+            for it in self.stale_winners
+        ]
 
 
 def gather(
@@ -38,7 +48,7 @@ def gather(
         gaps=[gap for plan in plans for gap in plan.gaps], complete=all(it.complete for it in plans)
     )
     variants = [variant for plan in plans for variant in plan.variants]
-    lookups = []
+    lookups, winners = [], []
     for path in files:
         text = read_text(path, "manifest")
         if not text.strip():
@@ -47,12 +57,15 @@ def gather(
             record = replay(path, text, archs, source_root)
             variants += record.variants
             lookups += record.lookups
+            winners += record.winners
             inputs.faults += record.faults
         elif text.lstrip().startswith("{"):
             raise UsageError(f"{path} is no manifest and no record; for a model, pass --model")
         else:
             variants += load_variants(path, text, archs)
     variants += _resolve(lookups, variants, inputs.faults)
+    for winner in latest(winners):
+        (inputs.stale_winners if winner.edits() else inputs.winners).append(winner)
 
     for variant in _distinct(variants):
         lacking = lacks_target(variant.template, variant.arch)
@@ -80,7 +93,7 @@ def _resolve(lookups: list[Wanted], known: list[Variant], faults: list[Error]) -
 def _distinct(variants: Iterable[Variant]) -> list[Variant]:
     def identity(variant: Variant) -> object:
         template = variant.template
-        headers = template.include_dirs, template.include_packages
-        return template.name, template.path, template.text, headers, variant.recipe
+        files = template.include_dirs, template.include_packages, template.link
+        return template.name, template.path, template.text, files, variant.recipe
 
     return list({identity(variant): variant for variant in variants}.values())

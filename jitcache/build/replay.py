@@ -6,21 +6,35 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..arch import parse_arch
 from ..cache import recording
 from ..cache.explain import Wanted
+from ..compiler.sources import Seen
+from ..cubin import Tuning, problem_key
 from ..errors import Error, UsageError
-from ..kernel import Kernel, KernelOptions
+from ..kernel import Kernel, KernelOptions, Module
 from ..ops.catalog import KERNELS_SRC, SHIPPED
+from ..tuning.candidates import checked_candidate
+from ..tuning.ranking import DEFAULT
 from ..variant import Template, Variant, canonical_params
 from .reading import invalid
+from .winners import Winner
 
 Move = tuple[str, str]
 """A folder on the recording machine, and where it is here."""
+
+
+class _Winner(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    tuning: dict[str, Any]
+    request: str
+    files: dict[str, str]
+    search: dict[str, str]
 
 
 class _Line(BaseModel):
@@ -30,14 +44,17 @@ class _Line(BaseModel):
     name: str
     params: dict[str, Any]
     arch: str
-    entry: str | None = None  # None for a lookup by name
+    entry: str | list[str] | None = None  # a list for a module, and None for a lookup by name
     source: str | None = None
     text: str | None = None
     defines: dict[str, str] = {}
     constants: dict[str, str] = {}
+    structs: dict[str, dict[str, Any]] = {}
+    link: list[str] = []
     include_dirs: list[str] = []
     include_packages: list[str] = []
     options: list[str] = []
+    winner: _Winner | None = None
     folder: str = "/"
     cwd: str = "/"
     package: str = "/"
@@ -47,6 +64,7 @@ class _Line(BaseModel):
 class Replay:
     variants: list[Variant] = field(default_factory=list)
     lookups: list[Wanted] = field(default_factory=list)
+    winners: list[Winner] = field(default_factory=list)
     faults: list[Error] = field(default_factory=list)  # one for each line that cannot be used
 
 
@@ -67,11 +85,19 @@ def replay(path: Path, text: str, archs: Sequence[str], source_root: Path | None
             if line.entry is None:
                 result.lookups.append(Wanted(line.name, canonical_params(line.params), targets))
                 continue
-            kernel = repr(line.model_dump(exclude={"params", "arch"}))
+            kernel = repr(line.model_dump(exclude={"params", "arch", "winner"}))
             if kernel not in templates:
                 moves = [*_moves(line, path, source_root)]
                 templates[kernel] = _operators_own(line) or _template(line, line.entry, moves)
-            result.variants += [templates[kernel].variant(arch, line.params) for arch in targets]
+            if not line.winner:
+                result.variants += [
+                    templates[kernel].variant(arch, line.params) for arch in targets
+                ]
+                continue
+            winner = _winner(line.winner, templates[kernel], parse_arch(line.arch))
+            result.variants += map(winner.variant(DEFAULT).for_arch, targets)
+            if winner.arch in targets:
+                result.winners.append(winner)
         except UsageError as error:
             result.faults.append(UsageError(f"{path}, line {number}: {error}"))
     return result
@@ -91,6 +117,18 @@ def _parse(raw: str) -> _Line:
         raise invalid("it is not valid", error, lambda _: _Line.model_fields) from None
 
 
+def _winner(line: _Winner, template: Template, arch: str) -> Winner:
+    tuning, seen = cast(Tuning, line.tuning), Seen(line.files, line.search)
+    winner = Winner(template, arch, tuning, line.request, seen)
+    try:
+        for trial in tuning["trials"]:
+            checked_candidate(trial["candidate"], template)
+        winner.variant(DEFAULT), winner.variant(tuning["winner"]), problem_key(tuning["problem"])
+    except (LookupError, TypeError, AttributeError):
+        raise UsageError("its winner is malformed: delete the line") from None
+    return winner
+
+
 def _kernels_src(line: _Line) -> str | None:
     """Return the recording jitcache's own folder of kernels, if the source was in it."""
     wheel_and_checkout = (line.package, os.path.dirname(line.package))
@@ -100,7 +138,7 @@ def _kernels_src(line: _Line) -> str | None:
 
 def _operators_own(line: _Line) -> Template | None:
     """An operator's kernel goes by its name, since its path and entry change between releases."""
-    is_plain = not (line.defines or line.options or line.include_dirs)
+    is_plain = not (line.defines or line.options or line.include_dirs or line.link)
     kernel = SHIPPED.get(line.name) if is_plain and _kernels_src(line) else None
     return kernel.template if kernel else None
 
@@ -130,9 +168,9 @@ def _moved(path: str, move: Move) -> str:
     return os.path.abspath(os.path.join(move[1], os.path.relpath(path or ".", move[0] or "/")))
 
 
-def _template(line: _Line, entry: str, moves: Sequence[Move]) -> Template:
+def _template(line: _Line, entry: str | list[str], moves: Sequence[Move]) -> Template:
     """Take the first move that finds the source, and take the include folders along with it."""
-    clues = [line.source] if line.source else line.include_dirs
+    clues = [line.source] if line.source else [*line.include_dirs, *line.link]
     finding = (move for move in moves if all(os.path.exists(_moved(it, move)) for it in clues))
     move = next(finding, ("/", "/"))
 
@@ -144,15 +182,19 @@ def _template(line: _Line, entry: str, moves: Sequence[Move]) -> Template:
         name=line.name,
         defines=line.defines,
         constants=line.constants,
+        structs=line.structs,
         include_dirs=map(locate, line.include_dirs),
         include_packages=line.include_packages,
         options=line.options,
     )
-    if not line.source:
-        return Kernel.from_source(line.text or "", entry, **keywords)._template
-    if not os.path.exists(source := locate(line.source)):
+    source, text = line.source and locate(line.source), line.text or ""
+    if source and not os.path.exists(source):
         raise UsageError(
             f"there is no file {source}: pass --source-root with the folder that stands for "
             f"{line.cwd}, where the record was made"
         )
-    return Kernel(source, entry, **keywords)._template
+    if isinstance(entry, str):
+        make_kernel = Kernel if source else Kernel.from_source
+        return make_kernel(source or text, entry, **keywords)._template
+    make_module = Module if source else Module.from_source
+    return make_module(source or text, entry, link=map(locate, line.link), **keywords)._template

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from itertools import chain
 from operator import attrgetter
+from typing import NamedTuple
 
 from ..cubin import Cubin
 from ..errors import UsageError
@@ -27,6 +28,13 @@ _remembered: dict[str, tuple[tuple[int, ...], Reading]] = {}  # by path, with th
 _is_local: dict[int, bool] = {}  # by device
 
 
+class Seen(NamedTuple):
+    """What a compile found, as a Cubin's fields of these names have it."""
+
+    files: dict[str, str]
+    search: dict[str, str] | None
+
+
 class Sources:
     """Each place is looked at once, so make a new one to see later edits."""
 
@@ -44,6 +52,11 @@ class Sources:
             self.text = None
             self.folders = {SOURCE_FOLDER: os.path.dirname(template.path), **self.folders}
         self._paths: dict[str, str | None] = {**self.folders}  # with the packages, once asked for
+        self.linked: dict[str, str] = {}
+        """The paths of the files that a module is linked with, by label."""
+        for i, path in enumerate(template.link):
+            self._paths[f"<link[{i}]>"], name = os.path.split(path)
+            self.linked[f"<link[{i}]>/{name}"] = path
         source = self._reading(self.filename)
         if source is None:
             raise FileNotFoundError(template.path)
@@ -72,7 +85,14 @@ class Sources:
         except OSError as error:
             raise _unreadable(path, error) from None
 
-    def changes(self, cubin: Cubin) -> dict[str, str]:
+    @classmethod
+    def if_there(cls, template: Template) -> "Sources | None":
+        try:
+            return cls(template)
+        except FileNotFoundError:
+            return None
+
+    def changes(self, cubin: Cubin | Seen) -> dict[str, str]:
         """Return what is there now, for each place at which the cubin's compile found otherwise.
 
         An unreadable file raises UsageError, unless another change has ruled the cubin out.
