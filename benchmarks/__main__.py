@@ -11,7 +11,7 @@ from .measure import require_gpu
 
 NAMES = (
     *("decode", "step", "drafts", "merge", "tree_mask", "prefill", "paged", "latent", "gemm"),
-    *("model", "engine", "launch", "host", "load", "build", "scale"),
+    *("moe", "model", "engine", "autotune", "launch", "host", "load", "build", "scale"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

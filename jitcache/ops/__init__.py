@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from .attention.decode.dispatch import should_use as should_use
     from .attention.decode.dispatch import supports as supports
     from .attention.helix import helix_merge as helix_merge
+    from .attention.latent import latent_attention as latent_attention
+    from .attention.latent.append import append_latent as append_latent
     from .attention.paged import paged_attention as paged_attention
     from .attention.prefill import prefill_attention as prefill_attention
     from .attention.prefill.packed_mask import pack_mask as pack_mask

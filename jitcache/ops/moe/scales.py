@@ -24,5 +24,7 @@ def half_scale_fields(scale: Spec | float, experts: int, halves: Halves) -> list
     """Return one for each half of W. A gated W's may differ."""
     if not (isinstance(scale, Spec) and halves.gate and scale.has_shape((experts, 2))):
         return [expert_scale_fields(scale, experts)] * 2
-    scale.require(halves.gate != "alternating", "be one for each expert, where the halves alternate")
+    scale.require(
+        halves.gate != "alternating", "be one for each expert, where the halves alternate"
+    )
     return [expert_scale_fields(scale.advance(1, half).select(0), experts) for half in (0, 1)]
