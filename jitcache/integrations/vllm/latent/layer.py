@@ -75,7 +75,7 @@ class JitcacheLatentAttention(MLAAttentionImpl):
         out = latent_attention(q, kv_c_and_k_pe_cache, scale=self.scale, kv_scale=kv_scale, **keys)
         return out, None
 
-    def find_keys(self, step: Any) -> dict[str, torch.Tensor]:
+    def find_keys(self, step: Any) -> dict[str, Any]:
         """The arguments that tell `latent_attention` which tokens each query sees."""
         decode = step.decode
         return {
