@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 _FOLD_BYTES = 256 * 1024
-_MOST_KEYS = 50_000
+_MAX_KEYS = 50_000
 _KEY = 16  # characters of a key that are kept
 _TIERS = ("memory", "bundle", "disk", "remote")
 
@@ -63,7 +63,7 @@ class Usage:
         lines = [
             f"{event} {count} {ms} 0 \n" for event, (count, ms) in self.totals.items() if count
         ]
-        latest = sorted(self.times, key=self.times.__getitem__)[-_MOST_KEYS:]
+        latest = sorted(self.times, key=self.times.__getitem__)[-_MAX_KEYS:]
         lines += (f"used 0 0 {self.times[key]} {key}\n" for key in latest)
         return "".join(lines).encode()
 

@@ -43,21 +43,13 @@ def test_compiled_with_an_fp8_cache_and_multi_token_prediction(tmp_path):
     assert any(128 < queries < length for queries, length in prompts)
 
 
-def test_a_sparse_model_frozen_from_a_bundle(tmp_path, command):
+@pytest.mark.parametrize("cache", ["fp8", "fp8_ds_mla"])
+def test_a_sparse_model_frozen_from_a_bundle(cache, tmp_path, command):
     model = make_model("glm_moe_dsa", tmp_path, index_topk=256)
     choose_in_transformers(model)
-    command(
-        "prebuild",
-        "--model",
-        tmp_path,
-        "--engine",
-        "vllm",
-        "--kv-dtype",
-        "fp8_ds_mla",
-        "--bundle",
-        "model.bundle",
-    )
-    options = {"kv_cache_dtype": "fp8_ds_mla"}
+    serving = ("--engine=vllm", f"--kv-dtype={cache}")
+    command("prebuild", "--model", tmp_path, *serving, "--bundle=model.bundle")
+    options = {"kv_cache_dtype": cache}
     served, prompts = in_process("fork", serve_with_references, tmp_path, **options).result()
     assert_served_well(model, served, options)
     assert prompts and all(length <= 256 for _, length in prompts)

@@ -77,17 +77,7 @@ def test_log_probabilities(case, tmp_path, cli, monkeypatch):
     options = shared | own | OURS | ({"enforce_eager": True} if graph_mode == "NONE" else graphs)
     if "frozen" in case:
         bundle = str(tmp_path / "model.bundle")
-        cli(
-            "prebuild",
-            "--model",
-            tmp_path,
-            "--engine",
-            "vllm",
-            "--kv-dtype",
-            "fp8",
-            "--bundle",
-            bundle,
-        )
+        cli("prebuild", "--model", tmp_path, "--engine=vllm", "--kv-dtype=fp8", "--bundle", bundle)
         frozen = {"JITCACHE_BUNDLE": bundle, "JITCACHE_FROZEN": "1"}
         options["environment"] = frozen | {"JITCACHE_DIR": str(tmp_path / "empty")}
     running = in_process("spawn", serve, tmp_path, LONGEST, **options)

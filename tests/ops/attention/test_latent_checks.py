@@ -107,7 +107,7 @@ def test_what_a_model_needs(name):
     assert caches(deepseek("transformers")) == set()
     assert caches(deepseek("vllm")) == {"bfloat16"}
     assert caches(deepseek("vllm", "e4m3")) == {"float8_e4m3fn"}
-    assert caches(deepseek("vllm", "e4m3", sparse=True)) == {"uint8"}
+    assert caches(deepseek("vllm", "e4m3", sparse=True)) == {"float8_e4m3fn"}
     assert caches(deepseek("direct", "fp8_ds_mla")) == {"uint8"}
     with pytest.raises(UsageError, match="512 latent and 64 rotated channels, not 256 and 64"):
         caches(deepseek("vllm", rank=256))

@@ -66,8 +66,4 @@ def model_rows(model: ModelShard) -> Iterator[Problem]:
                 f"latent attention takes {LATENT} latent and {ROTATED} rotated channels, "
                 f"not {layer.latent.rank} and {layer.latent.rope_dim}"
             )
-        row = {"dtype": model.dtype, "kv_dtype": model.kv_dtype}
-        # To vLLM, "fp8" means DeepSeek's token in a sparse model.
-        is_e4m3 = find_types(row, "the model")["kv_dtype"] == E4M3
-        is_alias = is_e4m3 and layer.latent.sparse and model.engine == "vllm"
-        yield row | {"kv_dtype": SCALED_NAME} if is_alias else row
+        yield {"dtype": model.dtype, "kv_dtype": model.kv_dtype}
