@@ -75,6 +75,20 @@ def attention_cases() -> Iterator[tuple[str, Case]]:
     yield "append_kv", append
 
 
+def latent_cases() -> Iterator[tuple[str, Case]]:
+    q, cache = normal(MAX_COUNT, HEADS, 576), normal(16, 64, 576)
+    lens, table = integers(16, MAX_COUNT), integers(0, MAX_COUNT, 4)
+
+    def attend(n: int) -> Call:
+        return partial(ops.latent_attention, q[:n], cache, lens[:n], table[:n], scale=0.1)
+
+    def append(n: int) -> Call:
+        return partial(ops.append_latent, q[:n, 0, :512], q[:n, 0, 512:], cache, lens[:n])
+
+    yield "latent_attention", attend
+    yield "append_latent", append
+
+
 def helper_cases() -> Iterator[tuple[str, Case]]:
     outputs, stats = normal(4, MAX_COUNT, 2, 64), torch.ones(4, MAX_COUNT, 2, 2, device="cuda")
     sinks, lens, tree = stats[0, 0, 0], integers(4, MAX_COUNT), integers(1, MAX_COUNT, 4, 1)
@@ -117,6 +131,15 @@ def moe_cases() -> Iterator[tuple[str, Case]]:
     yield "quantize_fp8", lambda n: partial(ops.quantize_fp8, x[:n])
     yield "quantize_nvfp4, with its global scale", lambda n: partial(ops.quantize_nvfp4, x[:n], 9.0)
 
+    weights, experts = ops.route(x[:, :8], 2)
+    w_down = normal(8, 256, 128)
+
+    def layer(n: int) -> Call:
+        return partial(ops.moe, x[:n], w, w_down, weights[:n], experts[:n])
+
+    yield "route", lambda n: partial(ops.route, x[:n, :8], 2)
+    yield "moe: four launches", layer
+
 
 def measure(case: Case, add: Call) -> dict[str, float]:
     """Every call of a "new" burst has a count that the operator has never been given."""
@@ -135,7 +158,7 @@ def measure(case: Case, add: Call) -> dict[str, float]:
 def main() -> None:
     gpu, rows = require_gpu(), []
     add = partial(normal(256).add_, normal(256))
-    for name, case in (*attention_cases(), *helper_cases(), *moe_cases()):
+    for name, case in (*attention_cases(), *latent_cases(), *helper_cases(), *moe_cases()):
         add_us, seen, new = measure(case, add).values()
         cells = (f"{seen:.1f}", f"{seen / add_us:.2f}x", f"{new:.1f}", f"{new / seen:.2f}x")
         rows.append((name, f"{add_us:.1f}", *cells))
