@@ -263,3 +263,27 @@ def test_the_defaults_of_families_are_transformers_own():
     for family in CONFIG_MAPPING:
         for name, value in families.defaults(family).items():
             assert value is None or getattr(CONFIG_MAPPING[family], name) == value, (family, name)
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+
+
+@pytest.mark.parametrize(
+    ("change", "served", "reason"),
+    [
+        ({"expert_swiglu_limit_list": [0, 0]}, None, None),
+        ({"swiglu_limits_shared": [0, 16]}, None, None),
+        ({"swiglu_limits": [0, 7]}, None, "swiglu_limits"),
+        ({"quantization_config": {"quant_method": "hqq", "ignore": ["layers.0"]}}, None, "hqq"),
+        ({"quantization_config": GPTQ | {"dynamic": {r".*\.0\.": {"bits": 8}}}}, GPTQ, "bits 8"),
+        ({"quantization_config": GPTQ | {"dynamic": {r".*\.0\.": {"sym": False}}}}, GPTQ, "sym"),
+    ],
+)
+def test_expert_layers_that_are_refused_leave_the_others_built(change, served, reason, write):
+    def plan(fields):
+        path = write("config.json", json.dumps(LLAMA | {"num_experts": 8} | fields))
+        return plan_model(path, Serving(engines=["vllm"]))
+
+    mixed, uniform = plan(change), plan({"quantization_config": served})
+    assert [*map(str, mixed.variants)] == [*map(str, uniform.variants)]
+    assert [reason in gap.reason for gap in mixed.gaps] == ([True] if reason else [])

@@ -13,8 +13,8 @@ from ...ops.attention.kv_cache import require_page_size
 from ...ops.catalog import DEFAULT_ARCH, OPERATORS
 from ...ops.host import AttentionLayer, ModelShard
 from ...ops.host.checks import DTYPES_8BIT, DTYPES_16BIT, dtype_among
-from ...ops.host.model import Engine
-from ...ops.moe.checkpoints.config import read_experts
+from ...ops.host.model import Engine, ModelExperts
+from ...ops.moe.checkpoints.config import RefusedLayers, read_experts
 from ...variant import Variant
 from ..reading import invalid
 from . import engines
@@ -113,11 +113,19 @@ def _pieces(
             if engines.is_called(part, model):
                 name = ".".join(part.keys) or "attention"
                 yield from ((name, *it) for it in _attention(part, model, serving.tp or [1]))
-        try:
-            for experts in read_experts(language, folder, model.engine):
-                yield "experts", replace(model, experts=experts), None
-        except UsageError as error:
-            yield "experts", model, str(error)
+        yield from (("experts", *it) for it in _experts(language, folder, model))
+
+
+def _experts(
+    language: Fields, folder: Path, model: ModelShard
+) -> Iterator[tuple[ModelShard, str | None]]:
+    try:
+        served: Sequence[ModelExperts] = read_experts(language, folder, model.engine)
+    except UsageError as error:
+        yield model, str(error)
+        served = error.served if isinstance(error, RefusedLayers) else ()
+    for experts in served:
+        yield replace(model, experts=experts), None
 
 
 def _attention(

@@ -43,14 +43,24 @@ def read_quantization(config: Table, folder: Path) -> Table:
     return {}
 
 
-def formats_of(quantization: Table, layers: range) -> set[str]:
-    """Return the names, as manifests have them, of the formats of these layers' experts."""
+def formats_of(quantization: Table, layers: range) -> tuple[set[str], set[str]]:
+    """Return the formats of these layers' experts, and the reasons for which others are refused."""
     if not quantization:
-        return {"plain"}
-    method = _choice(quantization, "quant_method", *_METHODS)
-    format_of = _METHODS[method](quantization)
+        return {"plain"}, set()
     skipped = [Modules(key, quantization.get(key)) for key in _UNQUANTISED]
-    return {"plain" if any(it.cover(n) for it in skipped) else format_of(n) for n in layers}
+    quantised = [layer for layer in layers if not any(it.cover(layer) for it in skipped)]
+    formats = {"plain"} if len(quantised) < len(layers) else set()
+    try:
+        format_of = _METHODS[_choice(quantization, "quant_method", *_METHODS)](quantization)
+    except UsageError as error:
+        return formats, {str(error)} if quantised else set()
+    refusals = set()
+    for layer in quantised:
+        try:
+            formats.add(format_of(layer))
+        except UsageError as error:
+            refusals.add(str(error))
+    return formats, refusals
 
 
 def _fp8(fields: Table) -> FormatOfLayer:
