@@ -72,7 +72,8 @@ def gather(
         (inputs.skipped if lacking else inputs.variants).append(variant)
     if not inputs.variants and not inputs.faults and (inputs.skipped or not inputs.gaps):
         no_target = f"these operators have no kernel for that target; try {DEFAULT_ARCH}"
-        why = no_target if inputs.skipped else "all is excluded"
+        no_variant = "all is excluded" if files else "no layer of the model calls an operator"
+        why = no_target if inputs.skipped else no_variant
         raise UsageError(f"there is nothing to build: {why}")
     return inputs
 

@@ -197,6 +197,8 @@ def test_vllm_needs_no_tower_and_no_mask(write):
         (LLAMA | {"model_type": "bert"}, "vllm", "attention", "no encoder attention"),
         (WHISPER | {"is_encoder_decoder": True}, "vllm", "attention", "no cross attention"),
         (LLAMA | {"model_type": "gemma3"}, "vllm", "attention", "image tokens"),
+        (LLAMA | {"rswa_window": 128}, "vllm", "attention", "R-SWA"),
+        (LLAMA | {"canvas_length": 256}, "vllm", "attention", "diffusion"),
         (LLAMA | {"model_type": "doge"}, "transformers", "attention", "its own attention code"),
         (LLAMA | {"head_dim": 20}, "direct", "attention", "not 20"),
         (LLAMA | {"vision_config": {}}, "transformers", "vision_config", "num_attention_heads"),
@@ -287,3 +289,27 @@ def test_expert_layers_that_are_refused_leave_the_others_built(change, served, r
     mixed, uniform = plan(change), plan({"quantization_config": served})
     assert [*map(str, mixed.variants)] == [*map(str, uniform.variants)]
     assert [reason in gap.reason for gap in mixed.gaps] == ([True] if reason else [])
+
+
+@pytest.mark.parametrize(
+    ("config", "serving", "archs", "complete"),
+    [
+        (LLAMA, Serving(max_q=1000), [], False),
+        (LLAMA, Serving(kv_dtypes=["fp8_ds_mla"]), [], False),
+        (LLAMA | LATENT, Serving(kv_dtypes=["int8"]), [], False),
+        (LLAMA, Serving(kv_dtypes=["int8"]), [], True),
+        (LLAMA, Serving(kv_dtypes=["AUTO"], engines=["transformers"]), [], True),
+        (LLAMA | LATENT, Serving(page_sizes=[1]), [], True),
+        (LLAMA, Serving(page_sizes=[1], engines=["vllm"]), [], True),
+        (LLAMA, Serving(engines=["vllm"]), ["sm_80"], False),
+        (LLAMA, Serving(engines=["vllm"]), ["sm_80", "sm_90a"], True),
+        (LLAMA, Serving(), ["sm_80"], True),
+    ],
+)
+def test_a_model_is_complete_only_as_it_is_deployed(config, serving, archs, complete, write):
+    assert plan_model(write("config.json", json.dumps(config)), serving, archs).complete == complete
+
+
+def test_a_model_with_no_attention_says_so(command, write):
+    write("config.json", json.dumps(BF16 | {"model_type": "mamba"}))
+    assert "no layer of the model" in command("prebuild", "--model", "config.json", expect=2)

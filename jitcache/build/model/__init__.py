@@ -9,8 +9,8 @@ from typing import NamedTuple, cast, get_args
 from pydantic import ValidationError
 
 from ...errors import UsageError
-from ...ops.attention.kv_cache import require_page_size
-from ...ops.catalog import DEFAULT_ARCH, OPERATORS
+from ...ops.attention.kv_cache import MIN_TMA_PAGE, require_page_size
+from ...ops.catalog import DEFAULT_ARCH, OPERATORS, lacks_target
 from ...ops.host import AttentionLayer, ModelShard
 from ...ops.host.checks import DTYPES_8BIT, DTYPES_16BIT, dtype_among
 from ...ops.host.model import Engine, ModelExperts
@@ -36,6 +36,10 @@ class Serving(NamedTuple):
     context_parallel: bool = False
     engines: Sequence[str] = ()
 
+    @property
+    def names_a_cache(self) -> bool:
+        return any(it.lower() != "auto" for it in self.kv_dtypes)
+
 
 class Gap(NamedTuple):
     """Something of a model that jitcache does not serve in an engine."""
@@ -51,7 +55,7 @@ class Gap(NamedTuple):
 
 @dataclass
 class ModelPlan:
-    """It is complete if each engine that was named has no gap; with none named, if either has."""
+    """The variants that a model needs, what is not served, and whether it counts as served."""
 
     variants: list[Variant] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
@@ -64,16 +68,17 @@ def plan_model(model: Path, serving: Serving, archs: Sequence[str] = ()) -> Mode
     config, plan = read_config(path), ModelPlan()
     try:
         for part, shard, refusal in _pieces(config, path.parent, serving):
-            reasons = [refusal] if refusal else _add_variants(plan.variants, shard, archs)
+            variants, reasons = ([], [refusal]) if refusal else _variants(shard, archs)
+            if serving.engines:  # with none named, a target gets whichever kernels it has
+                reasons += _without_a_target(variants)
+            plan.variants += variants
             plan.gaps += [Gap(str(model), shard.engine, part, reason) for reason in reasons]
     except ValidationError as error:
         raise invalid(path, error, lambda _: ()) from None
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     plan.gaps = list(dict.fromkeys(plan.gaps))
-    # An engine runs the experts that are not served here on kernels of its own.
-    lacking = {it.engine for it in plan.gaps if it.part != "experts" or it.engine == "direct"}
-    plan.complete = not lacking if serving.engines else not {"transformers", "vllm"} <= lacking
+    plan.complete = _is_complete(plan.gaps, serving)
     return plan
 
 
@@ -85,9 +90,27 @@ def model_variants(path: Path, serving: Serving, archs: Sequence[str] = ()) -> l
     return plan.variants
 
 
-def _add_variants(variants: list[Variant], shard: ModelShard, archs: Sequence[str]) -> list[str]:
-    """Return the reasons for which operators refused."""
-    reasons = []
+def _is_complete(gaps: Sequence[Gap], serving: Serving) -> bool:
+    """Each named engine must be served; with none named, one of those that the options are for."""
+    # An engine runs the experts that are not served here on kernels of its own.
+    lacking = {it.engine for it in gaps if it.part != "experts"}
+    if serving.engines:
+        return not lacking and all(it.engine != "direct" for it in gaps)
+    if serving.max_q or serving.context_parallel:
+        return "direct" not in lacking
+    return bool({"vllm", "direct" if serving.names_a_cache else "transformers"} - lacking)
+
+
+def _without_a_target(variants: Sequence[Variant]) -> list[str]:
+    """Name the kernels that can be built for none of the targets."""
+    built = {it.template.name for it in variants if not lacks_target(it.template, it.arch)}
+    lacking = (it for it in variants if it.template.name not in built)
+    return [f"{it.template.name} has no kernel for {it.arch}" for it in lacking]
+
+
+def _variants(shard: ModelShard, archs: Sequence[str]) -> tuple[list[Variant], list[str]]:
+    """Return what the operators need, and the reasons for which any of them refused."""
+    variants, reasons = [], []
     for operator, arch in itertools.product(OPERATORS.values(), archs or [DEFAULT_ARCH]):
         try:
             for row in operator.for_model(shard):
@@ -95,7 +118,7 @@ def _add_variants(variants: list[Variant], shard: ModelShard, archs: Sequence[st
                 variants += [kernel.template.variant(arch, params) for kernel, params in builds]
         except UsageError as error:
             reasons.append(str(error))
-    return reasons
+    return variants, reasons
 
 
 def _pieces(
@@ -152,8 +175,9 @@ def _deployments(language: Fields, folder: Path, serving: Serving) -> Iterator[M
             f"its dtype is {stored or 'not given'}: "
             "say what it is served in, with --dtype float16 or --dtype bfloat16"
         )
+    decodes_from_pages = "direct" in _engines(serving) and not language.get("kv_lora_rank")
     for page_size in serving.page_sizes:  # it is passed at run time, and so chooses nothing
-        require_page_size(page_size)
+        require_page_size(page_size, least=MIN_TMA_PAGE if decodes_from_pages else 1)
     for engine, text in itertools.product(_engines(serving), serving.dtypes or [str(stored)]):
         dtype = dtype_among("the dtype", text.lower(), *DTYPES_16BIT)
         caches = [_cache_type(it.lower(), dtype) for it in serving.kv_dtypes or ["auto"]]
@@ -173,7 +197,7 @@ def _engines(serving: Serving) -> Sequence[Engine]:
     for name in serving.engines:
         if name not in known:
             raise UsageError(f"--engine must be one of {', '.join(known)}, not {name}")
-    others = {*serving.kv_dtypes} - {"auto"} or serving.max_q or serving.context_parallel
+    others = serving.names_a_cache or serving.max_q or serving.context_parallel
     if others and {*serving.engines} == {"transformers"}:
         raise UsageError("--kv-dtype, --max-q and --context-parallel do not go with transformers")
     return cast(Sequence[Engine], serving.engines or known)

@@ -27,6 +27,10 @@ def model_refusal(config: Fields, model: ModelShard) -> str | None:
         return "the backend has no context parallelism"
     if config.get("is_encoder_decoder"):
         return "the backend has no cross attention"
+    if config.get("rswa_window") is not None:
+        return "the backend has no reference sliding windows (R-SWA)"
+    if config.get("canvas_length") is not None:  # by which vLLM knows one
+        return "the backend does not serve diffusion models"
     if config.get("is_mm_prefix_lm", family in families.WITH_IMAGE_BLOCKS):
         return "its image tokens see each other both ways, so the backend serves only its text"
     return None
