@@ -122,3 +122,15 @@ def test_parts_must_be_alike():
         ops.convert_weights("awq", tensors, longer)
     with pytest.raises(UsageError, match="same names"):
         ops.convert_weights("awq", tensors, {})
+
+
+def test_no_block_of_fp8_spans_two_parts():
+    def part(rows, k, scales):
+        return {"weight": torch.ones(1, rows, k).to(torch.float8_e4m3fn), "weight_scale": scales}
+
+    by_block = part(200, 256, torch.rand(1, 2, 2))
+    with pytest.raises(UsageError, match="128 x 128 block"):
+        ops.convert_weights("fp8", by_block, by_block)
+    gate, up = (part(96, 128, torch.full((1, 1, 1), it)) for it in (2.0, 3.0))
+    reals = torch.tensor([2.0, 3.0]).repeat_interleave(96)[:, None].expand(192, 128)
+    assert torch.equal(moe_reference.real(ops.convert_weights("fp8", gate, up), 0), reals.double())

@@ -21,6 +21,7 @@ class Stored:
             )
         if any(it.keys() != parts[0].keys() for it in parts):
             raise UsageError(f"the parts must have the same names, not {[[*it] for it in parts]}")
+        self.parts = len(parts)
         self._left: dict[str, Tensor] = {}
         for name in parts[0].keys() - {*_NOT_NEEDED}:
             own = [part[name] for part in parts]

@@ -45,7 +45,8 @@ def _fp8(stored: Stored, values: Tensor) -> BlockFp8 | ChannelFp8:
     name = "weight_scale_inv" if "weight_scale_inv" in stored else "weight_scale"
     scales = stored.take(name, *_FLOATS, "float8_e8m0fnu", ranks=[2, 3]).float()
     experts, rows, k = values.shape
-    if scales.shape == (experts, ceil_div(rows, BLOCK), ceil_div(k, BLOCK)):
+    blocks_join = stored.parts == 1 or rows % (stored.parts * BLOCK) == 0  # none spans two parts
+    if blocks_join and scales.shape == (experts, ceil_div(rows, BLOCK), ceil_div(k, BLOCK)):
         return BlockFp8(values, scales.contiguous())
     count = scales.shape[1]
     rule = f"be one for each tensor, row or {BLOCK} x {BLOCK} block of {list(values.shape)}"
