@@ -14,9 +14,9 @@ from .cache.registry import Registry, default_registry
 from .compiler.linker import checked_input
 from .compiler.options import checked_link_option, checked_option
 from .compiler.packages import checked_package
-from .compiler.parallel import side_by_side
+from .compiler.parallel import map_side_by_side
 from .cubin import Cubin
-from .errors import CompileError, Error, UsageError
+from .errors import CompileError, Error, UsageError, did_you_mean
 from .runtime.frameworks import current_archs
 from .runtime.function import Function
 from .runtime.layout import Layout
@@ -65,9 +65,14 @@ class _Compilable(Generic[Launchable]):
         include_packages: Iterable[str] = (),
         options: Iterable[str] = (),
         registry: Registry | None = None,
+        **unknown: object,
     ) -> None:
+        kind = "Kernel" if link is None else "Module"
+        for keyword in unknown:
+            hint = did_you_mean(keyword, ModuleOptions.__optional_keys__)
+            hint = "; a Module does" if keyword == "link" else hint
+            raise TypeError(f"{kind} takes no keyword {keyword}{hint}")
         if path and "\n" in path:
-            kind = "Kernel" if link is None else "Module"
             raise UsageError(f"{kind} takes a file's path; for source text use {kind}.from_source")
         self._template = Template(
             name=_checked_name(name, entry),
@@ -79,7 +84,7 @@ class _Compilable(Generic[Launchable]):
             include_dirs=_each(_absolute, include_dirs),
             options=_each(checked_link_option if link else checked_option, options),
             include_packages=_each(checked_package, include_packages),
-            structs=tuple(map(_struct, structs, structs.values())) if structs else (),
+            structs=_structs(structs) if structs else (),
             is_module=link is not None,
             link=link or (),
         )
@@ -116,11 +121,11 @@ class _Compilable(Generic[Launchable]):
         """
         archs = current_archs() if arch is None else [parse_arch(arch)]
         registry, rows = self._registry or default_registry(), list(variants)
-        for row in rows:
-            self._template.variant(archs[0], row)  # so that a slip is named before any compile
-        build = partial(registry._get, self._template, archs=archs)
-        by_row = dict(side_by_side(lambda it: build(rows[it]), range(len(rows))))
-        results = [by_row[it] for it in range(len(rows))]
+        for row in rows:  # so that a mistake is named before any compile
+            if not isinstance(row, Mapping):
+                raise UsageError(f"compile_all takes a list of dicts of parameters, not of {row!r}")
+            self._template.variant(archs[0], row)
+        results = map_side_by_side(partial(registry._get, self._template, archs=archs), rows)
         if errors := [it for it in results if isinstance(it, Error)]:
             raise CompileError.of_several(errors, len(rows))
         return [it for it in results if isinstance(it, Cubin)]
@@ -235,6 +240,12 @@ def _entry(entry: str) -> str:
     return entry.strip().removeprefix("&")
 
 
+def _structs(structs: Mapping[str, Mapping[str, Any]]) -> tuple[Struct, ...]:
+    if not isinstance(structs, Mapping) or not all(isinstance(name, str) for name in structs):
+        raise UsageError(f"structs must give each struct's fields by its C++ name, not {structs!r}")
+    return tuple(map(_struct, structs, structs.values()))
+
+
 def _struct(name: str, fields: Mapping[str, Any]) -> Struct:
     layout = Layout.parse(name, fields)
     pointers = tuple(path for path, _, kind in layout.places() if kind == "pointer")
@@ -246,7 +257,7 @@ def _each(check: Callable[[Any], str], values: Any) -> tuple[str, ...]:
     """Check the values, of which one may stand for a list of one."""
     if values == ():
         return ()
-    is_one = isinstance(values, str) or hasattr(values, "__fspath__")
+    is_one = isinstance(values, str | os.PathLike) or not hasattr(values, "__iter__")
     return tuple(map(check, [values] if is_one else values))
 
 
@@ -277,7 +288,7 @@ def _macro_value(name: str, value: object) -> str:
 
 def _absolute(path: StrPath) -> str:
     """Links are left in place, so that each compile follows them to where they lead by then."""
-    text = os.fspath(path)
-    if "\0" in text:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or "\0" in text:
         raise UsageError(f"{text!r} is not a path")
     return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)

@@ -47,3 +47,11 @@ def side_by_side(
         waiting.clear()
         stop_workers()
         raise
+
+
+def map_side_by_side(
+    step: Callable[[In], Out], items: Sequence[In], threads: int | None = None
+) -> list[Out | Error]:
+    """Like `side_by_side`, but return the results in the order of the items."""
+    results = dict(side_by_side(lambda it: step(items[it]), range(len(items)), threads))
+    return [results[position] for position in range(len(items))]

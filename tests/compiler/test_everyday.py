@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from jitcache import CompileError, Kernel, ToolchainError, UsageError
+from jitcache import CompileError, Kernel, Module, ToolchainError, UsageError
 from jitcache.compiler.disassembly import disassemble
 from support import ROOT
 from support.deployment import SCALE
@@ -126,3 +126,20 @@ def test_nsight_compute_shows_source_lines(write, tmp_path):
     ncu("-o", "k", "--section", "LaunchStats", *folders, *program)
     report = ncu("-i", "k.ncu-rep", "--page", "source", "--print-source", "cuda")
     assert "// of a_file" in report and "// of a_string" in report
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: Kernel("k.cu", "k", link=["a.cu"]), TypeError, "no keyword link; a Module does"),
+        (lambda: Module("k.cu", ["k"], lnk=["a.cu"]), TypeError, "did you mean link"),
+        (lambda: Module("k.cu", None), UsageError, "one kernel's C\\+\\+ name, not None"),
+        (lambda: Module("k.cu", ["k"], link=[5]), UsageError, "5 is not a path"),
+        (lambda: Module(["k.cu", "a.cu"], ["k"]), UsageError, "is not a path"),
+        (lambda: Kernel("k.cu", "k", structs=["Params"]), UsageError, "structs must give"),
+        (lambda: Kernel("k.cu", "k").compile_all({"N": [1]}, arch=ARCH), UsageError, "of dicts"),
+    ],
+)
+def test_wrong_arguments_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
