@@ -7,6 +7,7 @@ from ..cache.explain import Explainer, Wanted
 from ..cache.tiers import Tiers
 from ..compiler.sources import Sources
 from ..cubin import Cubin
+from ..tuning.candidates import problem_values
 from ..variant import Variant
 from .snapshots import Snapshots
 from .winners import Winner
@@ -43,7 +44,7 @@ def audit(variants: Sequence[Variant], tiers: Tiers, bundles_only: bool) -> Iter
 
 def audit_winner(winner: Winner, tiers: Tiers, bundles_only: bool) -> Verdict:
     problem, template = winner.tuning["problem"], winner.template
-    wanted = Wanted(template.name, problem["params"] | problem["key"], [winner.arch])
+    wanted = Wanted(template.name, problem_values(problem), [winner.arch])
     found = tiers.winner(problem, template, Sources.if_there(template))
     if found and (found.cubin.origin == "bundle" or not bundles_only):
         return Verdict(wanted, "current", found.cubin)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ..cache.registry import Registry
 from ..compiler.parallel import side_by_side
 from ..compiler.sources import Sources
-from ..cubin import Cubin
+from ..cubin import Cubin, name_key
 from ..errors import Error
 from ..variant import Variant
 from .snapshots import Snapshots
@@ -21,11 +21,20 @@ from .workers import compile_on
 class Outcome:
     cubins: list[Cubin] = field(default_factory=list)
     failures: list[tuple[Variant, Error]] = field(default_factory=list)
+    lacking: set[str] = field(default_factory=set)  # the name keys of the entries that failed
     by_workers: int = 0  # of the compiles
 
     @property
     def compiled(self) -> int:
         return sum(cubin.origin == "compiled" for cubin in self.cubins)
+
+    def add(self, variant: Variant, entry: str, result: Cubin | Error) -> None:
+        """`entry` is the name key under which a bundle holds the result."""
+        if isinstance(result, Error):
+            self.failures.append((variant, result))
+            self.lacking.add(entry)
+        else:
+            self.cubins.append(result)
 
 
 def build_all(
@@ -73,10 +82,8 @@ def build_all(
         outcome.by_workers = take(compile_on(executor, wanted, registry))
     take(side_by_side(build, cold(variants), threads))
 
-    in_order = [(variant, results[variant]) for variant in variants]
-    for variant, result in [*in_order, *build_winners(winners, registry, threads)]:
-        if isinstance(result, Error):
-            outcome.failures.append((variant, result))
-        else:
-            outcome.cubins.append(result)
+    for it in variants:
+        outcome.add(it, name_key(it.template.name, it.params, it.arch), results[it])
+    for winner, result in zip(winners, build_winners(winners, registry, threads), strict=True):
+        outcome.add(winner.chosen, winner.name_key, result)
     return outcome

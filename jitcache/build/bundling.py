@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ..cubin import Cubin, name_key
+from ..cubin import Cubin
 from ..errors import BundleError
 from ..store.bundle import Bundle, write_bundle
 from .batch import Outcome
@@ -26,8 +26,7 @@ def bundle_outcome(path: Path, outcome: Outcome, *, unknown_failures: bool) -> B
 
     With `unknown_failures`, such as a torn line of a record, any old entry may be one of those.
     """
-    failed = {name_key(it.template.name, it.params, it.arch) for it, _ in outcome.failures}
-    kept = []
+    failed, kept = outcome.lacking, []
     if (failed or unknown_failures) and path.exists() and path.stat().st_size:
         try:
             old = {it.name_key: it for it in Bundle(path)}

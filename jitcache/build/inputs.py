@@ -25,13 +25,7 @@ class Inputs:
     complete: bool = True  # false if, for its gaps, a model does not count as served
     winners: list[Winner] = field(default_factory=list)
     stale_winners: list[Winner] = field(default_factory=list)  # whose files were edited since
-
-    @property
-    def notes(self) -> list[str]:
-        return [
-            f"{it} is left out, since {it.edits()[0]}; the default serves until it is tuned again"
-            for it in self.stale_winners
-        ]
+    notes: list[str] = field(default_factory=list)  # one for each winner that is left out
 
 
 def gather(
@@ -64,8 +58,7 @@ def gather(
         else:
             variants += load_variants(path, text, archs)
     variants += _resolve(lookups, variants, inputs.faults)
-    for winner in latest(winners):
-        (inputs.stale_winners if winner.edits() else inputs.winners).append(winner)
+    _sort_winners(latest(winners), archs, inputs)
 
     for variant in _distinct(variants):
         lacking = lacks_target(variant.template, variant.arch)
@@ -76,6 +69,18 @@ def gather(
         why = no_target if inputs.skipped else no_variant
         raise UsageError(f"there is nothing to build: {why}")
     return inputs
+
+
+def _sort_winners(winners: Iterable[Winner], archs: Sequence[str], inputs: Inputs) -> None:
+    for winner in winners:
+        if archs and winner.arch not in archs:
+            inputs.notes.append(f"{winner} is left out, since it was tuned for {winner.arch}")
+        elif edits := winner.edits():
+            inputs.stale_winners.append(winner)
+            outlook = "the default serves until it is tuned again"
+            inputs.notes.append(f"{winner} is left out, since {edits[0]}; {outlook}")
+        else:
+            inputs.winners.append(winner)
 
 
 def _resolve(lookups: list[Wanted], known: list[Variant], faults: list[Error]) -> list[Variant]:

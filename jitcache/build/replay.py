@@ -6,21 +6,21 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..arch import parse_arch
 from ..cache import recording
 from ..cache.explain import Wanted
 from ..compiler.sources import Seen
-from ..cubin import Tuning, problem_key
+from ..cubin import Tuning
 from ..errors import Error, UsageError
 from ..kernel import Kernel, KernelOptions, Module
 from ..ops.catalog import KERNELS_SRC, SHIPPED
 from ..tuning.candidates import checked_candidate
 from ..tuning.ranking import DEFAULT
-from ..variant import Template, Variant, canonical_params
+from ..variant import Template, Value, Variant, canonical_params
 from .reading import invalid
 from .winners import Winner
 
@@ -28,18 +28,40 @@ Move = tuple[str, str]
 """A folder on the recording machine, and where it is here."""
 
 
-class _Winner(BaseModel):
+class _Fields(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    tuning: dict[str, Any]
+
+class _Problem(_Fields):
+    space: str
+    params: dict[str, Value]
+    key: dict[str, Value]
+    gpu: str
+
+
+class _Trial(_Fields):
+    candidate: dict[str, Any]
+    microseconds: float | None
+    runs: int
+    dropped: str | None
+
+
+class _Tuning(_Fields):
+    """`Tuning` itself is a TypedDict of `typing`, which pydantic cannot check on Python 3.11."""
+
+    problem: _Problem
+    winner: int
+    trials: list[_Trial]
+
+
+class _Winner(_Fields):
+    tuning: _Tuning
     request: str
-    files: dict[str, str]
+    files: Annotated[dict[str, str], Field(min_length=1)]
     search: dict[str, str]
 
 
-class _Line(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _Line(_Fields):
     jitcache: int
     name: str
     params: dict[str, Any]
@@ -96,8 +118,7 @@ def replay(path: Path, text: str, archs: Sequence[str], source_root: Path | None
                 continue
             winner = _winner(line.winner, templates[kernel], parse_arch(line.arch))
             result.variants += map(winner.variant(DEFAULT).for_arch, targets)
-            if winner.arch in targets:
-                result.winners.append(winner)
+            result.winners.append(winner)
         except UsageError as error:
             result.faults.append(UsageError(f"{path}, line {number}: {error}"))
     return result
@@ -118,14 +139,14 @@ def _parse(raw: str) -> _Line:
 
 
 def _winner(line: _Winner, template: Template, arch: str) -> Winner:
-    tuning, seen = cast(Tuning, line.tuning), Seen(line.files, line.search)
-    winner = Winner(template, arch, tuning, line.request, seen)
-    try:
-        for trial in tuning["trials"]:
-            checked_candidate(trial["candidate"], template)
-        winner.variant(DEFAULT), winner.variant(tuning["winner"]), problem_key(tuning["problem"])
-    except (LookupError, TypeError, AttributeError):
-        raise UsageError("its winner is malformed: delete the line") from None
+    """Raises UsageError unless every candidate is a variant of the template."""
+    tuning = cast(Tuning, line.tuning.model_dump())
+    if tuning["winner"] not in range(len(tuning["trials"])):
+        raise UsageError("its winner is malformed: delete the line")
+    winner = Winner(template, arch, tuning, line.request, Seen(line.files, line.search))
+    for number, trial in enumerate(tuning["trials"]):
+        trial["candidate"] = checked_candidate(trial["candidate"], template)
+        winner.variant(number)
     return winner
 
 

@@ -1,17 +1,17 @@
 """Builds the winners that a record lists, with no GPU."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..cache.explain import file_changes
 from ..cache.registry import Registry
 from ..compiler.keys import winner_key
-from ..compiler.parallel import side_by_side
+from ..compiler.parallel import map_side_by_side
 from ..compiler.sources import Seen, Sources
 from ..cubin import Cubin, Tuning, problem_key
 from ..errors import Error
 from ..store import Found
-from ..tuning.candidates import as_winner, describe_candidate, variant_of
+from ..tuning.candidates import as_winner, describe_problem, variant_of
 from ..variant import Template, Variant
 
 
@@ -25,9 +25,16 @@ class Winner(NamedTuple):
     seen: Seen  # the files that it was tuned on
 
     def __str__(self) -> str:
-        problem = self.tuning["problem"]
-        values = describe_candidate(problem["params"] | problem["key"])
-        return f"the winner of {self.template.name}({values}) on {problem['gpu']}"
+        return f"the winner of {describe_problem(self.template.name, self.tuning['problem'])}"
+
+    @property
+    def name_key(self) -> str:
+        """That of its entry in a bundle."""
+        return problem_key(self.tuning["problem"], self.template.name)
+
+    @property
+    def chosen(self) -> Variant:
+        return self.variant(self.tuning["winner"])
 
     def variant(self, number: int) -> Variant:
         candidate = self.tuning["trials"][number]["candidate"]
@@ -46,16 +53,16 @@ class Winner(NamedTuple):
 def latest(winners: Iterable[Winner]) -> list[Winner]:
     """A record keeps growing. For each problem take its last line that is not stale, if any."""
     ordered = sorted(winners, key=lambda winner: not winner.edits())
-    return [*{problem_key(it.tuning["problem"], it.template.name): it for it in ordered}.values()]
+    return [*{it.name_key: it for it in ordered}.values()]
 
 
 def build_winners(
     winners: Sequence[Winner], registry: Registry, threads: int | None
-) -> Iterator[tuple[Variant, Cubin | Error]]:
-    """Yield each one's entry, which the caches get too unless they have a winner of their own."""
+) -> list[Cubin | Error]:
+    """Return each one's entry, which the caches get too unless they have a winner of their own."""
 
     def build(winner: Winner) -> Cubin:
-        variant, tiers = winner.variant(winner.tuning["winner"]), registry._tiers
+        variant, tiers = winner.chosen, registry._tiers
         cubin = registry._get(variant.template, variant.params, [variant.arch])
         sources = Sources(winner.template)
         if winner.edits() or sources.changes(cubin):
@@ -65,6 +72,4 @@ def build_winners(
             tiers.keep_winner(Found(entry), sources)
         return entry
 
-    results = dict(side_by_side(lambda it: build(winners[it]), range(len(winners)), threads))
-    for position, winner in enumerate(winners):
-        yield winner.variant(winner.tuning["winner"]), results[position]
+    return map_side_by_side(build, winners, threads)

@@ -153,10 +153,8 @@ def _recipe(variant: Variant, cubin: Cubin) -> Iterator[str]:
         kinds = ["a module" if it else "a kernel" for it in (template.is_module, cubin.module)]
         yield _difference("it", *kinds)
     elif template.link or template.structs or cubin.structs or "nvJitLink" in cubin.toolchain:
-        link, structs = (
-            [*map(os.path.basename, template.link)],
-            [it.name for it in template.structs],
-        )
+        link = [*map(os.path.basename, template.link)]
+        structs = [it.name for it in template.structs]
         yield (
             f"link, structs or the constants differ: here they are {link}, {structs} and "
             f"{variant.constants}"

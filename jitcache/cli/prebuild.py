@@ -75,13 +75,13 @@ def prebuild(
     from ..build.model import Serving
 
     serving = Serving(
-        tp or (),
-        dtype or (),
-        kv_dtype or (),
-        page_size or (),
-        max_q,
-        context_parallel,
-        engine or (),
+        tp=tp or (),
+        dtypes=dtype or (),
+        kv_dtypes=kv_dtype or (),
+        page_sizes=page_size or (),
+        max_q=max_q,
+        context_parallel=context_parallel,
+        engines=engine or (),
     )
     if not files and not model:
         raise UsageError("name a manifest or a record, or pass --model")

@@ -1,14 +1,14 @@
 """Prints a winner, and the timings that it won by."""
 
 from ..cubin import Tuning
-from ..tuning.candidates import describe_candidate
+from ..tuning.candidates import describe_candidate, problem_values
 from ..tuning.ranking import DEFAULT
 from .output import pairs, table
 
 
 def problem_text(tuning: Tuning) -> str:
     problem = tuning["problem"]
-    return f"{pairs(problem['params'] | problem['key']) or 'any call'} on {problem['gpu']}"
+    return f"{pairs(problem_values(problem)) or 'any call'} on {problem['gpu']}"
 
 
 def winner_text(tuning: Tuning) -> str:

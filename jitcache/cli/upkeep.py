@@ -18,6 +18,7 @@ from ..store.bundle import Bundle, write_bundle
 from ..store.database import Damaged
 from ..store.disk import DiskStore, Entry
 from ..store.usage import UsageLog
+from ..tuning.candidates import describe_problem
 from ..variant import describe
 from .options import Archs, Bundles, Filter, Name, Params, open_tiers
 from .output import JsonFlag, finish, labelled, pairs
@@ -142,7 +143,7 @@ def prune(
         doomed = _prune_cache(open_tiers(()).disk, wanted, size, age, dry_run)
 
     freed = sum(entry["bytes"] for entry in doomed)
-    lines = [f"{it['key'][:12]}  {describe(it['name'], it['params'], it['arch'])}" for it in doomed]
+    lines = [*map(_removal_text, doomed)]
     lines.append(f"{'would remove' if dry_run else 'removed'} {len(doomed)}, {decimal(freed)}")
     facts = {"removed": len(doomed), "bytes": freed, "dry_run": dry_run, "entries": doomed}
     finish(facts, "\n".join(lines), as_json)
@@ -177,7 +178,15 @@ def _prune_cache(
 
 def _removal(cubin: Cubin, size: int) -> dict[str, Any]:
     facts = {"key": cubin.key, "name": cubin.name, "params": cubin.params, "arch": cubin.arch}
-    return facts | {"bytes": size}
+    return facts | {"bytes": size} | ({"problem": cubin.tuning["problem"]} if cubin.tuning else {})
+
+
+def _removal_text(facts: dict[str, Any]) -> str:
+    if "problem" in facts:
+        what = f"the winner of {describe_problem(facts['name'], facts['problem'])}"
+    else:
+        what = describe(facts["name"], facts["params"], facts["arch"])
+    return f"{facts['key'][:12]}  {what}"
 
 
 @contextmanager

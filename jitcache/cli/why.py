@@ -12,6 +12,7 @@ from ..cache.explain import Wanted
 from ..cache.tiers import Tiers
 from ..errors import DriverError, UsageError
 from ..runtime.frameworks import current_archs
+from ..tuning.candidates import problem_values
 from .options import Bundles, Filter, Name, SourceRoot, open_tiers, parse_params, select
 from .output import JsonFlag, print_error, print_json, say
 from .verdicts import verdict_facts, verdict_text
@@ -36,10 +37,8 @@ def why(
     if os.path.isfile(target) or "/" in target or target.endswith((".toml", ".jsonl")):
         from ..build.inputs import gather  # with pydantic, which other commands do without
 
-        inputs, only = (
-            gather([Path(target)], arch or (), source_root),
-            Filter.parse(name, [], params),
-        )
+        inputs = gather([Path(target)], arch or (), source_root)
+        only = Filter.parse(name, [], params)
         for fault in inputs.faults:
             print_error(fault)
         variants = [it for it in inputs.variants if only.has(it.template.name, it.params)]
@@ -62,13 +61,17 @@ def why(
 def _winners(
     name: str, params: list[str] | None, archs: list[str] | None, bundles: list[Path] | None
 ) -> list[Verdict]:
-    """Return the stored winners of the problem with just these values, if it is one."""
+    """Return the winners of the problem with these values; nothing if they name no problem."""
     values = parse_params(params)
-    return [
-        Verdict(Wanted(name, values, [it.arch]), "unverified", it)
-        for it in select(bundles, Filter.parse(name, archs, params))
-        if it.tuning and values == it.tuning["problem"]["params"] | it.tuning["problem"]["key"]
-    ]
+    stored = select(bundles, Filter.parse(name, archs, None))
+    problems = [(it, it.tuning["problem"]) for it in stored if it.tuning]
+    if hits := [it for it, problem in problems if problem_values(problem) == values]:
+        return [Verdict(Wanted(name, values, [it.arch]), "unverified", it) for it in hits]
+    for it, problem in problems:
+        if problem["key"] and problem_values(problem).keys() == values.keys():
+            why = "no winner is stored for these values; `jitcache ls` lists the tuned problems"
+            return [Verdict(Wanted(name, values, [it.arch]), "missing", None, [why])]
+    return []
 
 
 def _by_name(

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from ..cache import recording
@@ -16,7 +17,14 @@ from ..runtime.function import BoundLaunch, Function
 from ..runtime.launcher import Preset
 from ..runtime.module import Dims
 from ..variant import canonical_params
-from .candidates import Candidate, checked_candidate, launch_keywords, space_digest
+from .candidates import (
+    Candidate,
+    as_list,
+    checked_candidate,
+    launch_keywords,
+    problem_values,
+    space_digest,
+)
 from .operands import Span, changeable
 from .ranking import DEFAULT
 from .search import Search
@@ -82,8 +90,8 @@ class TunedFunction(Function):
         return search.run(bind, device, stream)
 
     def _preset_of(self, number: int) -> Preset:
-        problem, candidate = self._search.problem, self._search.candidates[number]
-        values = problem["params"] | problem["key"] | candidate
+        candidate = self._search.candidates[number]
+        values = problem_values(self._search.problem) | candidate
         return Preset(partial(self._tuner._grid, values), launch_keywords(candidate))
 
     def _become(self, winner: Cubin | None) -> None:
@@ -159,7 +167,7 @@ class Autotuned:
             template, self._candidates, self._settings, problem, current_archs(), registry
         )
         for number in range(len(self._candidates)):
-            search.variant(number)  # a placeholder with no value is a slip, and no reason to drop
+            search.variant(number)  # raises for a placeholder with no value, rather than drop it
         return search
 
 
@@ -194,9 +202,21 @@ def autotune(
         raise UsageError(f"autotune takes a Kernel, not a {type(kernel).__name__}")
     if not callable(grid):
         raise UsageError("grid must be a function, such as lambda values, *args: 132")
-    checked = [checked_candidate(it, kernel._template) for it in candidates]
+    if changes is not None and not callable(changes):
+        raise UsageError("changes must be a function, such as lambda *args: [out]")
+    checked = [checked_candidate(it, kernel._template) for it in as_list(candidates)]
     if not checked:
         raise UsageError("autotune needs at least one candidate")
-    names = (key,) if isinstance(key, str) else tuple(key)
-    rtol, atol = (None if it is None else float(it) for it in (rtol, atol))
-    return Autotuned(kernel, checked, names, grid, changes, Settings(cold_l2, check, rtol, atol))
+    names = tuple(as_list(key))
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"key must be the names of values that specialize is given, not {key!r}")
+    settings = Settings(cold_l2, check, _tolerance("rtol", rtol), _tolerance("atol", atol))
+    return Autotuned(kernel, checked, names, grid, changes, settings)
+
+
+def _tolerance(name: str, value: object) -> float | None:
+    if value is None:
+        return None
+    if not (isinstance(value, Real) and float(value) >= 0):
+        raise UsageError(f"{name} must be a number from 0, not {value!r}")
+    return float(value)

@@ -7,7 +7,7 @@ from typing import Any
 from ..compiler.keys import winner_key
 from ..compiler.options import checked_option
 from ..compiler.sources import Seen, Sources
-from ..cubin import Cubin, Tuning
+from ..cubin import Cubin, Problem, Tuning
 from ..errors import UsageError, did_you_mean
 from ..variant import Template, Value, Variant, canonical_params, digest
 
@@ -18,14 +18,19 @@ _LAUNCH_KEYWORDS = ("block", "smem", "cluster", "cooperative")
 _RESERVED = ("options", *_LAUNCH_KEYWORDS)
 
 
+def as_list(values: Any) -> list[Any]:
+    """One value may stand for a list of one."""
+    return [*values] if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
 def checked_candidate(given: Mapping[str, Any], template: Template) -> Candidate:
     """A name that is neither reserved nor a placeholder is left for the grid function."""
-    if not isinstance(given, Mapping):
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise UsageError(f"a candidate is a dict, such as {{'BLOCK': 256}}, not {given!r}")
     candidate: Candidate = {}
     for name, value in sorted(given.items()):
         if name == "options":
-            candidate[name] = [*map(checked_option, [value] if isinstance(value, str) else value)]
+            candidate[name] = [*map(checked_option, as_list(value))]
         elif name in _LAUNCH_KEYWORDS and isinstance(value, list | tuple):
             candidate[name] = [canonical_params({name: it})[name] for it in value]
         elif name in ("grid", "stream", "device", "pdl"):
@@ -33,8 +38,8 @@ def checked_candidate(given: Mapping[str, Any], template: Template) -> Candidate
         else:
             candidate |= canonical_params({name: value})
     for name in sorted(candidate.keys() - template.parameters - {*_RESERVED}):
-        may_be_a_slip = name.islower() and not name.startswith(_RESERVED)  # unlike `blocks`
-        if may_be_a_slip and (hint := did_you_mean(name, _RESERVED)):
+        may_be_misspelt = name.islower() and not name.startswith(_RESERVED)  # unlike `blocks`
+        if may_be_misspelt and (hint := did_you_mean(name, _RESERVED)):
             raise UsageError(f"{template.name} has no placeholder {name}{hint}")
     return candidate
 
@@ -44,6 +49,15 @@ def describe_candidate(candidate: Candidate) -> str:
         return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
     return " ".join(f"{name}={spelled(value)}" for name, value in candidate.items())
+
+
+def describe_problem(name: str, problem: Problem) -> str:
+    return f"{name}({describe_candidate(problem_values(problem))}) on {problem['gpu']}"
+
+
+def problem_values(problem: Problem) -> dict[str, Value]:
+    """Return all that `specialize` was given."""
+    return problem["params"] | problem["key"]
 
 
 def launch_keywords(candidate: Candidate) -> dict[str, Any]:

@@ -18,8 +18,8 @@ class _Round(NamedTuple):
     seconds: float  # after which no turn beyond the minimum starts
 
 
-_HEATS = _Round(3, 10, 0.2)
-_FINAL = _Round(9, 100, 0.3)
+_FIRST_ROUND = _Round(min_turns=3, max_turns=10, seconds=0.2)
+_FINAL_ROUND = _Round(min_turns=9, max_turns=100, seconds=0.3)
 _MAX_FINALISTS = 6
 _FINALIST_WITHIN = 1.1  # of the best time
 _MIN_GAIN = 0.01  # over the default
@@ -28,13 +28,13 @@ _MIN_SHARE_OF_TURNS = 2 / 3
 
 def rank(entrants: Sequence[int], measure: Measure) -> tuple[int, dict[int, list[float]]]:
     """Return the winner, and each entrant's times from the last round that it was in."""
-    heats = _run(_HEATS, entrants, measure)
-    medians = {number: median(times) for number, times in heats.items()}
+    first = _run(_FIRST_ROUND, entrants, measure)
+    medians = {number: median(times) for number, times in first.items()}
     fastest = sorted(entrants, key=medians.__getitem__)[:_MAX_FINALISTS]
     close = [it for it in fastest if medians[it] <= _FINALIST_WITHIN * medians[fastest[0]]]
-    final = _run(_FINAL, sorted({DEFAULT, *close}), measure)
+    final = _run(_FINAL_ROUND, sorted({DEFAULT, *close}), measure)
     best = min(final, key=lambda number: median(final[number]))
-    return best if _clearly_beats(final[best], final[DEFAULT]) else DEFAULT, heats | final
+    return best if _clearly_beats(final[best], final[DEFAULT]) else DEFAULT, first | final
 
 
 def _run(round: _Round, entrants: Sequence[int], measure: Measure) -> dict[int, list[float]]:

@@ -16,7 +16,7 @@ from ..errors import Error
 from ..runtime.workbench import Workbench
 from ..store import Found
 from ..variant import Template, Variant
-from .candidates import Candidate, as_winner, describe_candidate, variant_of
+from .candidates import Candidate, as_winner, describe_candidate, describe_problem, variant_of
 from .operands import Span
 from .ranking import DEFAULT, rank
 from .trials import Launch, Settings, Trials, helper_types, helpers
@@ -39,8 +39,7 @@ class Search:
     registry: Registry
 
     def __str__(self) -> str:
-        values = describe_candidate(self.problem["params"] | self.problem["key"])
-        return f"{self.template.name}({values}) on {self.problem['gpu']}"
+        return describe_problem(self.template.name, self.problem)
 
     def variant(self, number: int) -> Variant:
         return variant_of(
@@ -68,10 +67,8 @@ class Search:
             seconds, chosen = time.perf_counter() - start, tuning["winner"]
             _log.info("tuned %s in %.2f s: %s", self, seconds, self._name(chosen))
 
-            now, seen = (
-                Sources(self.template),
-                [Seen(it.files, it.search) for it in cubins.values()],
-            )
+            now = Sources(self.template)
+            seen = [Seen(it.files, it.search) for it in cubins.values()]
             winner = as_winner(cubins[chosen].served_from("disk"), tuning, now, seen)
             if any(map(now.changes, seen)):  # edited meanwhile, so it is for this caller alone
                 return winner

@@ -133,6 +133,7 @@ def test_a_record_brings_the_winner_and_the_default_into_a_bundle(run, gpu, comm
     for args in (("show", "k", "--param", "size=256"), ("why", "k", "T=float", "size=256")):
         text = command(*args, "--bundle", "b")
         assert "options=-maxrregcount=32  winner" in text and "static assertion failed" in text
+    assert "no winner is stored" in command("why", "k", "T=float", "size=1", "--bundle", "b")
     assert "has a winner on H100, in disk" in command("why", "run.jsonl")
 
 
@@ -164,6 +165,60 @@ def test_a_malformed_winner_is_a_fault_of_its_line(run, command, tmp_path):
     winner["winner"]["tuning"]["winner"] = 9
     (tmp_path / "run.jsonl").write_text("\n".join(map(json.dumps, (default, winner))))
     assert "line 2: its winner is malformed" in command("prebuild", "run.jsonl", expect=1)
+
+
+def test_no_malformed_table_of_timings_reaches_a_bundle(run, command, tmp_path):
+    run(record="run.jsonl")
+    default, line = (tmp_path / "run.jsonl").read_text().splitlines()
+    for old, new in [
+        ('"microseconds": 1.0', '"microseconds": "fast"'),
+        ('"dropped": null', '"dropped": 1'),
+        ('"runs"', '"turns"'),
+        ('"winner": 1', '"winner": -1'),
+        ('"size": 256', '"size": {}'),
+    ]:
+        (tmp_path / "run.jsonl").write_text(f"{default}\n{line.replace(old, new)}")
+        assert "line 2: " in command("prebuild", "run.jsonl", "--bundle", "b", expect=1)
+        assert not any(it.tuning for it in Bundle("b"))
+
+
+def test_a_winner_of_another_target_is_left_out_with_a_note(run, command):
+    run(record="run.jsonl")
+    assert "left out, since it was tuned for sm_90a" in command(
+        "prebuild", "run.jsonl", "--arch", 80
+    )
+    assert "left out" not in command("prebuild", "run.jsonl", "--arch", "sm_90a")
+
+
+def test_a_bundle_keeps_a_winner_that_fails_to_build(run, command, monkeypatch):
+    run(record="run.jsonl")
+    command("prebuild", "run.jsonl", "--bundle", "b")
+    monkeypatch.setattr("jitcache.build.batch.build_winners", lambda *_: [jitcache.Error("no")])
+    assert "keeps 1 of its earlier" in command("prebuild", "run.jsonl", "--bundle", "b", expect=1)
+    assert run("empty", bundles="b", frozen=True) == (1, "bundle")
+
+
+def test_prune_names_the_winners_that_it_removes(run, command):
+    run()
+    assert "the winner of k(T=float32 size=256) on H100" in command("prune", "--param", "size=256")
+    assert "winner" not in command("ls")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"candidates": None}, "a candidate is a dict"),
+        ({"candidates": [{1: 2}]}, "a candidate is a dict"),
+        ({"candidates": [{"options": 5}]}, "option"),
+        ({"key": len}, "key must be the names"),
+        ({"changes": []}, "changes must be a function"),
+        ({"rtol": float("nan")}, "rtol must be a number from 0"),
+        ({"atol": "small"}, "atol must be a number from 0"),
+    ],
+)
+def test_wrong_keywords_are_named(keywords, message):
+    with pytest.raises(UsageError, match=message):
+        jitcache.autotune(Kernel("k.cu", "k"), **{"candidates": [{}], "grid": grid, **keywords})
 
 
 @pytest.mark.parametrize(
