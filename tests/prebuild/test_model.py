@@ -197,6 +197,8 @@ def test_vllm_needs_no_tower_and_no_mask(write):
         (LLAMA | {"model_type": "bert"}, "vllm", "attention", "no encoder attention"),
         (WHISPER | {"is_encoder_decoder": True}, "vllm", "attention", "no cross attention"),
         (LLAMA | {"model_type": "gemma3"}, "vllm", "attention", "image tokens"),
+        (LLAMA | {"rswa_window": 128}, "vllm", "attention", "R-SWA"),
+        (LLAMA | {"canvas_length": 256}, "vllm", "attention", "diffusion"),
         (LLAMA | {"model_type": "doge"}, "transformers", "attention", "its own attention code"),
         (LLAMA | {"head_dim": 20}, "direct", "attention", "not 20"),
         (LLAMA | {"vision_config": {}}, "transformers", "vision_config", "num_attention_heads"),
@@ -263,3 +265,51 @@ def test_the_defaults_of_families_are_transformers_own():
     for family in CONFIG_MAPPING:
         for name, value in families.defaults(family).items():
             assert value is None or getattr(CONFIG_MAPPING[family], name) == value, (family, name)
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+
+
+@pytest.mark.parametrize(
+    ("change", "served", "reason"),
+    [
+        ({"expert_swiglu_limit_list": [0, 0]}, None, None),
+        ({"swiglu_limits_shared": [0, 16]}, None, None),
+        ({"swiglu_limits": [0, 7]}, None, "swiglu_limits"),
+        ({"quantization_config": {"quant_method": "hqq", "ignore": ["layers.0"]}}, None, "hqq"),
+        ({"quantization_config": GPTQ | {"dynamic": {r".*\.0\.": {"bits": 8}}}}, GPTQ, "bits 8"),
+        ({"quantization_config": GPTQ | {"dynamic": {r".*\.0\.": {"sym": False}}}}, GPTQ, "sym"),
+    ],
+)
+def test_expert_layers_that_are_refused_leave_the_others_built(change, served, reason, write):
+    def plan(fields):
+        path = write("config.json", json.dumps(LLAMA | {"num_experts": 8} | fields))
+        return plan_model(path, Serving(engines=["vllm"]))
+
+    mixed, uniform = plan(change), plan({"quantization_config": served})
+    assert [*map(str, mixed.variants)] == [*map(str, uniform.variants)]
+    assert [reason in gap.reason for gap in mixed.gaps] == ([True] if reason else [])
+
+
+@pytest.mark.parametrize(
+    ("config", "serving", "archs", "complete"),
+    [
+        (LLAMA, Serving(max_q=1000), [], False),
+        (LLAMA, Serving(kv_dtypes=["fp8_ds_mla"]), [], False),
+        (LLAMA | LATENT, Serving(kv_dtypes=["int8"]), [], False),
+        (LLAMA, Serving(kv_dtypes=["int8"]), [], True),
+        (LLAMA, Serving(kv_dtypes=["AUTO"], engines=["transformers"]), [], True),
+        (LLAMA | LATENT, Serving(page_sizes=[1]), [], True),
+        (LLAMA, Serving(page_sizes=[1], engines=["vllm"]), [], True),
+        (LLAMA, Serving(engines=["vllm"]), ["sm_80"], False),
+        (LLAMA, Serving(engines=["vllm"]), ["sm_80", "sm_90a"], True),
+        (LLAMA, Serving(), ["sm_80"], True),
+    ],
+)
+def test_a_model_is_complete_only_as_it_is_deployed(config, serving, archs, complete, write):
+    assert plan_model(write("config.json", json.dumps(config)), serving, archs).complete == complete
+
+
+def test_a_model_with_no_attention_says_so(command, write):
+    write("config.json", json.dumps(BF16 | {"model_type": "mamba"}))
+    assert "no layer of the model" in command("prebuild", "--model", "config.json", expect=2)
