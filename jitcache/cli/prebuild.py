@@ -50,7 +50,7 @@ def prebuild(
     engine: Annotated[list[str] | None, _for_model("transformers, vllm or direct")] = None,
     tp: Annotated[list[int] | None, _for_model("GPUs that the heads are split over", min=1)] = None,
     dtype: Annotated[list[str] | None, _for_model("Activations, if not the config's")] = None,
-    kv_dtype: Annotated[list[str] | None, _for_model("The KV cache: auto, fp8 or int8")] = None,
+    kv_dtype: Annotated[list[str] | None, _for_model("auto, fp8, int8 or fp8_ds_mla")] = None,
     page_size: Annotated[list[int] | None, _for_model("Tokens in a page")] = None,
     max_q: Annotated[
         int | None,

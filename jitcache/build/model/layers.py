@@ -57,7 +57,6 @@ class _Attention(BaseModel):
     kv_lora_rank: int | None = None
     qk_nope_head_dim: int | None = None
     qk_rope_head_dim: int | None = None
-    index_topk: int | None = None
     sliding_window: Any = _named("sliding_window", "sliding_window_size")
     use_sliding_window: bool = True
     attn_logit_softcapping: float | None = None
@@ -89,7 +88,7 @@ class _Attention(BaseModel):
     def latent(self) -> Latent | None:
         if not self.kv_lora_rank:
             return None
-        return Latent(self.kv_lora_rank, self.qk_rope_head_dim or 0, bool(self.index_topk))
+        return Latent(self.kv_lora_rank, self.qk_rope_head_dim or 0)
 
 
 def language_model(config: Fields) -> Fields:

@@ -13,7 +13,6 @@ class Latent:
 
     rank: int
     rope_dim: int
-    sparse: bool = False  # an indexer chooses each query's keys
 
 
 @dataclass(frozen=True)

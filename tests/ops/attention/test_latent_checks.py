@@ -91,8 +91,8 @@ def test_the_writer_refuses(change, message):
         append_latent(**NEW | change)
 
 
-def deepseek(engine, kv_dtype="auto", rank=512, sparse=False):
-    layer = AttentionLayer(16, 16, 192, 128, latent=Latent(rank, 64, sparse))
+def deepseek(engine, kv_dtype="auto", rank=512):
+    layer = AttentionLayer(16, 16, 192, 128, latent=Latent(rank, 64))
     return ModelShard(engine, "bfloat16", kv_dtype, (layer,))
 
 
@@ -107,7 +107,6 @@ def test_what_a_model_needs(name):
     assert caches(deepseek("transformers")) == set()
     assert caches(deepseek("vllm")) == {"bfloat16"}
     assert caches(deepseek("vllm", "e4m3")) == {"float8_e4m3fn"}
-    assert caches(deepseek("vllm", "e4m3", sparse=True)) == {"float8_e4m3fn"}
     assert caches(deepseek("direct", "fp8_ds_mla")) == {"uint8"}
     with pytest.raises(UsageError, match="512 latent and 64 rotated channels, not 256 and 64"):
         caches(deepseek("vllm", rank=256))
