@@ -85,6 +85,8 @@ class Database:
                 self._close_writer()  # ends a transaction whose commit failed
                 if isinstance(error, OSError) or not isinstance(error, Exception):
                     raise
+                if isinstance(error, ImportError):  # the installation's fault, and not the file's
+                    raise OSError(str(error)) from None
                 raise self._classify(error) from None
 
     def discard(self) -> None:

@@ -103,6 +103,17 @@ def test_a_file_size_limit(python, scale_cu):
     assert python("-c", THREE).stdout.strip() == "compiled compiled compiled memory"
 
 
+def test_a_missing_dependency_is_not_taken_for_damage(tmp_path, monkeypatch, caplog):
+    first, second = sample(1), sample(2)
+    DiskStore(tmp_path, 2**30).put(first.key, first, 1.0)
+    monkeypatch.delitem(sys.modules, "jitcache.store.raw_cache")
+    monkeypatch.setitem(sys.modules, "diskcache", None)
+    store = DiskStore(tmp_path, 2**30)
+    store.put(second.key, second, 1.0)
+    assert store.get(first.key).cubin == first
+    assert "not usable" in caplog.text and "diskcache" in caplog.text
+
+
 def test_failing_locks(python, scale_cu):
     no_locks = """
 import errno, fcntl
