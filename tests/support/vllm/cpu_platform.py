@@ -50,7 +50,7 @@ class PosingAsHopper(CpuPlatform):
         family = config.model_config and config.model_config.hf_config.model_type
         if family == "gpt_oss" and not os.environ.get("JITCACHE_VLLM_EXPERTS"):
             _run_experts_in_pytorch()
-        if config.model_config.use_mla:
+        if config.model_config and config.model_config.use_mla:
             _do_without_flash_attention()
 
     @classmethod
