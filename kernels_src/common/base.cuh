@@ -30,6 +30,7 @@ template <class A> constexpr bool same_type<A, A> = true;
 
 template <bool Condition, class Then, class Else> struct Choose { using type = Then; };
 template <class Then, class Else> struct Choose<false, Then, Else> { using type = Else; };
+struct Nothing {};  // for a member that only some variants have
 
 INLINE constexpr int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 

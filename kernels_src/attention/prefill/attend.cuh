@@ -1,8 +1,8 @@
 // A consumer warpgroup's mainloop, for 64 queries of each work tile.
 //
-// A step issues Q K' for one KV tile and P V for the tile before, and then does the softmax. The
-// warpgroups issue in turns (ping-pong), so that one's softmax overlaps another's wgmmas. The steps
-// run on across work tiles, so the tensor cores never drain.
+// A step issues Q K' for one KV tile and P V for the tile before, and then does the softmax. With
+// 16-bit weights the warpgroups issue in turns (ping-pong), so that one's softmax overlaps
+// another's wgmmas. The steps run on across work tiles, so the tensor cores never drain.
 #pragma once
 
 #include "epilogue.cuh"
@@ -57,7 +57,7 @@ class Consumer {
     start_scores();
     pass_turn();
     finish_scores<0>();
-    rows.raise_maxima(x, scale, scales);
+    start_softmax();
     rows.weigh(x, scale, weights);
     clear_acc();  // left undefined, they make NVRTC before 12.9 serialise the wgmmas
     pending_rescale = {};
@@ -66,7 +66,7 @@ class Consumer {
       bool add = false;
 #pragma unroll 1
       for (; key >= first_key; add = true) step(add);
-      const RowSoftmax<C> finished = rows;
+      RowSoftmax<C> finished = rows;
       const u32 finished_tile = tiles_done++;
       const bool more = group < warpgroups_of_next_tile();
       if (more) {
@@ -76,6 +76,7 @@ class Consumer {
         start_values(add);
         finish_values();
       }
+      if constexpr (C::sums_by_wgmma) finished.set_sums(sums);
       Epilogue<C>(params, shared.work_tile(finished_tile), finished, acc).run();
       shared.release_work_tile(finished_tile);
       if (!more) return;
@@ -91,9 +92,6 @@ class Consumer {
     key = uniform(work.last_key);
     first_key = uniform(work.first_key);
     logits.start(work);
-    // Unused rows are made zeros: power limits the clock, and zeros take little.
-    const bool used[] = {C::row() < work.rows, C::row() + 8 < work.rows};
-    rows = RowSoftmax<C>(used);
 
     shared.q_ring.wait(q_at);
     if constexpr (C::q_in_registers) {
@@ -105,6 +103,13 @@ class Consumer {
       }
       shared.q_ring.release(q_at.next());
     }
+  }
+
+  // Unused rows are made zeros: power limits the clock, and zeros take little.
+  INLINE void start_softmax() {
+    const int count = shared.work_tile(tiles_done).rows;
+    rows = RowSoftmax<C>({C::row() < count, C::row() + 8 < count});
+    rows.raise_maxima(x, scale, scales);
   }
 
   INLINE void step(bool add) {
@@ -122,7 +127,7 @@ class Consumer {
   // Its P V is the last of the work tile before, whose accumulators are then stored as they are.
   INLINE void first_step(bool add) {
     multiply(add);
-    rows.raise_maxima(x, scale, scales);
+    start_softmax();
     finish_values();
     rows.weigh(x, scale, weights);
   }
@@ -135,10 +140,13 @@ class Consumer {
     finish_scores<1>();
   }
 
-  INLINE void wait_for_turn() const { named_sync(2 + group, 2 * warpgroup_threads); }
+  INLINE void wait_for_turn() const {
+    if constexpr (C::takes_turns) named_sync(2 + group, 2 * warpgroup_threads);
+  }
 
   INLINE void pass_turn() const {
-    named_arrive(2 + (group + 1 == C::consumers ? 0 : group + 1), 2 * warpgroup_threads);
+    if constexpr (C::takes_turns)
+      named_arrive(2 + (group + 1 == C::consumers ? 0 : group + 1), 2 * warpgroup_threads);
   }
 
   INLINE auto& scores() {
@@ -186,6 +194,9 @@ class Consumer {
       wgmma<typename C::V::Operand, !C::fp8_weights>(
           products(), weights[s], C::fp8_weights ? values.columns(s) : values.rows(s),
           s || (add && !C::fp8_weights));
+    if constexpr (C::sums_by_wgmma)
+#pragma unroll
+      for (int s = 0; s < C::value_steps; ++s) shared.summer.start(tile_sums, weights[s], s);
     wgmma_commit();
   }
 
@@ -196,6 +207,11 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < C::own_channels / 2; ++i)
         acc[i] = acc[i] * pending_rescale.factors[row_half_of(i)] + tile_acc[i];
+    if constexpr (C::sums_by_wgmma) {
+      fence_registers(tile_sums);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) sums[r] = sums[r] * pending_rescale.factors[r] + tile_sums[2 * r];
+    }
   }
 
   INLINE void rescale(Rescale by) {
@@ -209,6 +225,7 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < C::own_channels / 2; ++i) acc[i] = 0;
     fence_registers(acc);
+    sums[0] = sums[1] = 0;
   }
 
   const Params& params;
@@ -227,6 +244,7 @@ class Consumer {
   TileScales scales = {};
   Weights<C> weights;
   Accumulators<C> acc, tile_acc;
+  float sums[2], tile_sums[4];   // of the weights, where the tensor cores add them up
   Rescale pending_rescale = {};  // applied to `acc` when `tile_acc` is next added
 };
 

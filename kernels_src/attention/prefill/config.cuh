@@ -7,6 +7,7 @@
 #include "../../common/features.cuh"
 #include "../../common/wgmma.cuh"
 #include "params.cuh"
+#include "row_sums.cuh"
 
 namespace jc::prefill {
 
@@ -62,6 +63,11 @@ struct Config {
   static constexpr float weight_shift = fp8_weights ? 8 : 0;
   // Statistics report the maxima, and e4m3 has no range to spare. Otherwise they may lag behind.
   static constexpr bool exact_maxima = stats || fp8_weights || block_scales;
+  // With e4m3 weights the softmax is the limit. So the tensor cores add up each row's weights,
+  // unless statistics need the unrounded ones, and the warpgroups gain nothing by taking turns.
+  static constexpr bool sums_by_wgmma =
+      same_type<Query, e4m3> && fp8_weights && !stats && !block_scales;
+  static constexpr bool takes_turns = !fp8_weights;
   static constexpr bool v_as_stored = sizeof(Value) == 2 || fp8_weights;
   using QTile = SwizzledTile<Query, tile_q, HeadDim>;
   using K = KvTraits<Key, Query, tile_kv, HeadDim,
@@ -213,6 +219,7 @@ struct Shared {
   typename C::QTile q[C::q_stages];
   Buffers<C, typename C::K> k;
   Buffers<C, typename C::V> v;
+  typename Choose<C::sums_by_wgmma, RowSummer, Nothing>::type summer;
   Pipeline<C::q_stages> q_ring;
   Rings<C, typename C::K> k_rings;
   Rings<C, typename C::V> v_rings;
@@ -225,6 +232,7 @@ struct Shared {
 
   INLINE void init(bool gathered) {
     zeros = {};
+    if constexpr (C::sums_by_wgmma) summer.init();
     q_ring.init(1, 4 * C::consumers);
     k_rings.init(converter_warps<C, false>, gathered);
     v_rings.init(converter_warps<C, true>, gathered);

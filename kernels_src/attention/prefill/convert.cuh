@@ -19,9 +19,9 @@ class Converter {
 
   INLINE void pass(const WorkTile& work, int key, bool gathered) {
     const bool needs_clearing = IsV && !gathered && !work.template has_only_valid_keys<C>(key);
-    const auto to = ready.next();
+    const auto to = rings.ready.after(tiles++);
     if (!H::converted && !needs_clearing && !gathered) return;
-    const auto from = copied.next();
+    const auto from = rings.copied.after(H::converted ? tiles - 1 : copies++);
     Tile& tile = buffers.tiles[to.stage];
 
     rings.copied.wait(from);
@@ -62,31 +62,43 @@ class Converter {
         reinterpret_cast<uint4*>(copy.bytes[slab])[i] = {};
   }
 
+  // A team of 8 lanes goes down a strip of 16 channels, 8 rows at a time. The swizzle has that
+  // period, so the addresses differ only by constants. Strips are cut so that teams get equal work.
   static INLINE void widen(Copy& copy, Tile& tile) {
-    const auto four = [](u32 narrow) {
-      const uint2 wide = jc::widen<typename H::StoredType, false>(narrow);
-      if constexpr (same_type<typename H::Operand, f16>) return wide;
-      const float2 low = unpack<f16>(wide.x), high = unpack<f16>(wide.y);
-      return uint2{pack<bf16>(low.x, low.y), pack<bf16>(high.x, high.y)};
-    };
-    // A thread keeps to a few rows, and loads each piece while it widens the one before.
-    constexpr u32 across = threads > C::tile_kv ? threads / C::tile_kv : 1;
-    static_assert(threads % C::tile_kv == 0 || C::tile_kv % threads == 0);
+    constexpr int teams = threads / 8, across = H::channels / 16;
+    constexpr int down = clamp(teams / (across & -across), 1, C::tile_kv / 8);
+    constexpr int steps = C::tile_kv / 8 / down;
+    constexpr int ahead = clamp(IsV ? 3 : 1, 1, steps);  // loads, as far as the registers allow
 #pragma unroll 1
-    for (u32 row = opaque(thread()) % C::tile_kv; row < C::tile_kv; row += threads) {
-      const u32 first = across > 1 ? thread() / C::tile_kv * 16 : 0;
-      uint4 next = copy.at(row, first);
-#pragma unroll(warps == 4 ? 8 : 2)
-      for (u32 offset = 0; offset < H::channels; offset += 16 * across) {
-        const u32 byte = first + offset;
-        if (byte >= H::channels) break;
-        const uint4 narrow = next;
-        if (byte + 16 * across < H::channels) next = copy.at(row, byte + 16 * across);
-        const uint2 x = four(narrow.x), y = four(narrow.y), z = four(narrow.z), w = four(narrow.w);
-        tile.at(row, 2 * byte) = {x.x, x.y, y.x, y.y};
-        tile.at(row, 2 * byte + 16) = {z.x, z.y, w.x, w.y};
+    for (u32 first = 0; first < across * down; first += teams) {
+      const u32 own = opaque(threadIdx.x) % threads, strip = first + own / 8;
+      if (across * down % teams && strip >= across * down) break;
+      const u32 row = strip / across * 8 * steps + own % 8, channel = strip % across * 16;
+      const uint4* from = &copy.at(row, channel);
+      uint4 *low = &tile.at(row, 2 * channel), *high = &tile.at(row, 2 * channel + 16);
+      constexpr int from_step = 8 * Copy::slab_bytes / 16, to_step = 8 * Tile::slab_bytes / 16;
+      uint4 loaded[ahead];
+#pragma unroll
+      for (int i = 0; i < ahead; ++i) loaded[i] = from[i * from_step];
+#pragma unroll
+      for (int i = 0; i < steps; ++i) {
+        const uint4 narrow = loaded[i % ahead];
+        low[i * to_step] = widen_eight(narrow.x, narrow.y);
+        high[i * to_step] = widen_eight(narrow.z, narrow.w);
+        if (i + ahead < steps) loaded[i % ahead] = from[(i + ahead) * from_step];
       }
     }
+  }
+
+  static INLINE uint4 widen_eight(u32 first, u32 second) {
+    const auto to_operand = [](u32 halves) {
+      if constexpr (same_type<typename H::Operand, f16>) return halves;
+      const float2 pair = unpack<f16>(halves);
+      return pack<bf16>(pair.x, pair.y);
+    };
+    const uint2 a = jc::widen<typename H::StoredType, false>(first);
+    const uint2 b = jc::widen<typename H::StoredType, false>(second);
+    return {to_operand(a.x), to_operand(a.y), to_operand(b.x), to_operand(b.y)};
   }
 
   // Of each 16 tokens, bytes 4t to 4t + 3 get 2t, 2t + 1, 2t + 8 and 2t + 9: the ones whose weights
@@ -113,8 +125,7 @@ class Converter {
 
   Buffers<C, H>& buffers;
   Rings<C, H>& rings;
-  typename Pipeline<C::stages>::Cursor ready;
-  typename Pipeline<Buffers<C, H>::copy_stages>::Cursor copied;
+  u32 tiles = 0, copies = 0;  // so far. Counts take fewer registers than cursors.
 };
 
 template <bool Keys, bool Values, class C>

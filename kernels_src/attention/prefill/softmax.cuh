@@ -46,7 +46,9 @@ class RowSoftmax {
       offsets[r] = softmax[r].max;
       changes |= maxima[r] > softmax[r].max | may_be_large(r);
     }
-    Rescale rescale{!C::exact_maxima || __any_sync(whole_warp, changes), {1, 1}};
+    // With e4m3 weights the rescaling is free, and a vote would cost more than it saves.
+    const bool votes = C::exact_maxima && !C::fp8_weights;
+    Rescale rescale{!votes || __any_sync(whole_warp, changes), {1, 1}};
     if (rescale.needed) {
       const bool large = may_become_large(0, maxima[0]) | may_become_large(1, maxima[1]);
       const bool any_large = __any_sync(whole_warp, large);
@@ -85,6 +87,12 @@ class RowSoftmax {
     for (int r = 0; r < 2; ++r)
       keeps_maximum[r] = !(__ballot_sync(whole_warp, fails(r)) >> lane_id() / 4 * 4 & 0xf);
     return false;
+  }
+
+  // Replaces this lane's part of the sums. The compiler then drops those that `weigh` makes.
+  INLINE void set_sums(const float (&sums)[2]) {
+    softmax[0].sum = sums[0];
+    softmax[1].sum = sums[1];
   }
 
   // The row's four lanes call this together.
