@@ -39,12 +39,6 @@ struct alignas(128) TensorMap {
         : "memory");
   }
 
-  // Brings a box into L2.
-  INLINE void prefetch_box(int x, int y, int z, int w) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(this),
-                 "r"(x), "r"(y), "r"(z), "r"(w));
-  }
-
   // Copies a box out of shared memory. `wait_for_stores` says when that may be written again.
   INLINE void store(u32 source, int x, int y, int z, int w) const {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"

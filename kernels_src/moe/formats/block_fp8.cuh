@@ -11,22 +11,17 @@ struct ScaledTokensFormat : PlainFormat<Input> {
   static_assert(same_type<Input, e4m3>, "block scales go with e4m3");
   static constexpr bool block_scales = true;
 
-  // All producer threads call this for each stage. `sources` are the thread's rows of X, or -1.
-  template <class C, class Scales, int Count>
-  static INLINE void copy_scales(const Params& params, Scales& scales, const WorkTile&,
-                                 const int (&sources)[Count], int step) {
-    const float* of_step = params.x_scales + step * params.x_scales_stride;
-#pragma unroll
-    for (int i = 0; i < Count; ++i)
-      if (const int token = i * C::producer_threads + producer_thread(); token < C::tokens)
-        copy_float_async(scales.x[token], sources[i] < 0 ? nullptr : of_step + sources[i]);
+  // The scales of a tile's part of W, one for each step. Null if there are none.
+  template <class C>
+  static INLINE const float* block_scales_of(const Params&, const WorkTile&, int part) {
+    return nullptr;
   }
 
   template <class C>
   static INLINE StageScales<C> stage_scales(const Shared<C>& shared, int stage) {
     StageScales<C> own = PlainFormat<Input>::stage_scales(shared, stage);
 #pragma unroll
-    for (int t = 0; t < C::own_tokens; ++t) own.x[t] = shared.scales[stage].x[tile_token_of<C>(t)];
+    for (int t = 0; t < C::own_tokens; ++t) own.x[t] = shared.scales[stage][tile_token_of<C>(t)];
     return own;
   }
 };
@@ -35,24 +30,20 @@ template <class Input>
 struct BlockFp8Format : ScaledTokensFormat<Input> {
   using Base = ScaledTokensFormat<Input>;
 
-  template <class C, class Scales, int Count>
-  static INLINE void copy_scales(const Params& params, Scales& scales, const WorkTile& work,
-                                 const int (&sources)[Count], int step) {
-    Base::template copy_scales<C>(params, scales, work, sources, step);
-    const int part = C::producer_threads - 1 - producer_thread();
-    if (part < C::parts) {
-      const int row = w_row_of<C>(params, part, first_feature_of<C>(work, part));
-      const u32 block = u32(min(row, params.w_rows - 1)) / scale_block;
-      const float* of_expert = params.w_scales + work.expert * params.w_scales_expert_stride;
-      copy_float_async(scales.w[part], of_expert + block * params.w_scales_row_stride + step);
-    }
+  template <class C>
+  static INLINE const float* block_scales_of(const Params& params, const WorkTile& work, int part) {
+    const int row = w_row_of<C>(params, part, first_feature_of<C>(work, part));
+    const u32 block = u32(min(row, params.w_rows - 1)) / scale_block;
+    return params.w_scales + work.expert * params.w_scales_expert_stride +
+           block * params.w_scales_row_stride;
   }
 
   template <class C>
   static INLINE StageScales<C> stage_scales(const Shared<C>& shared, int stage) {
     StageScales<C> own = Base::stage_scales(shared, stage);
 #pragma unroll
-    for (int part = 0; part < C::parts; ++part) own.w[part] = shared.scales[stage].w[part];
+    for (int part = 0; part < C::parts; ++part)
+      own.w[part] = shared.scales[stage][C::tokens + part];
     return own;
   }
 };

@@ -11,7 +11,7 @@ template <class Input>
 struct PlainFormat {
   static constexpr int tile_k = 128 / sizeof(Input);  // the channels in 128 bytes of W
   static constexpr bool widens_weights = false;       // in registers, on their way to wgmma
-  static constexpr bool block_scales = false;         // if so, the format has `copy_scales`
+  static constexpr bool block_scales = false;         // if so, the format has `block_scales_of`
   static constexpr bool row_scales = false;           // if so, its `row_scale` is not 1
 
   // The scales that TMA copies with a tile of W, and their bytes.

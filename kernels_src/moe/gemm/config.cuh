@@ -8,19 +8,8 @@
 #include "../formats/mxfp4.cuh"
 #include "../formats/nvfp4.cuh"
 #include "../formats/plain.cuh"
+#include "scale_copier.cuh"
 
-#ifndef FOUR_WARPS
-#define FOUR_WARPS 0
-#endif
-#ifndef SHARE_TOKENS
-#define SHARE_TOKENS 16
-#endif
-#ifndef SHARE_4BIT
-#define SHARE_4BIT 0
-#endif
-#ifndef EACH_LANE
-#define EACH_LANE 1
-#endif
 namespace jc::gemm {
 
 template <class Input, class Features>
@@ -63,21 +52,17 @@ struct Config {
   using XTile = SwizzledTile<Input, tokens, tile_k>;
   using WTile = SwizzledTile<u8, parts * part_rows, 128>;
 
-  // The producer's threads copy what TMA cannot: routed rows, which takes four warps, and scales.
+  // The producer's threads copy what TMA cannot: routed rows, and scales.
   static constexpr bool threads_copy = routed || Format::block_scales;
-  static constexpr int producer_warps = routed || (threads_copy && FOUR_WARPS) ? 4 : 1;
+  static constexpr int producer_warps = threads_copy ? 4 : 1;
   static constexpr int producer_threads = producer_warps * warp_size;
 
-  // The smallest tile leaves half of an SM to the next kernel, which so can set up beside it.
-  static constexpr int blocks_per_sm = tokens <= SHARE_TOKENS && (SHARE_4BIT || !Format::widens_weights) ? 2 : 1;
-  static constexpr int producer_registers = blocks_per_sm == 2 ? 48 : routed || tokens_on_n ? 56 : 40;
-  static constexpr int consumer_registers = blocks_per_sm == 2 ? 96 : 252 - producer_registers / 2;
+  static constexpr int producer_registers = routed || tokens_on_n ? 56 : 40;
+  static constexpr int consumer_registers = 252 - producer_registers / 2;
 
   static constexpr int stage_bytes =
       sizeof(XTile) + sizeof(WTile) + Format::widens_weights * sizeof(typename Format::WScales);
-  static constexpr int ring_kilobytes =
-      blocks_per_sm == 2 ? 108 : splits_k && !Format::widens_weights ? 160 : 216;
-  static constexpr int stages = clamp(ring_kilobytes * 1024 / stage_bytes, 2, 8);
+  static constexpr int stages = clamp(216 * 1024 / stage_bytes, 2, 8);
 
   static_assert(tokens_on_n || tokens == 2 * warpgroup_rows, "M is two warpgroups' rows");
   static_assert(!tokens_on_n || !paired, "pairs of blocks have the tokens on M");
@@ -88,17 +73,13 @@ struct Config {
 template <class C>
 using OutTile = SwizzledTile<typename C::Output, 16, 128 / sizeof(typename C::Output)>;
 
-struct Nothing {};
-
 template <class C>
 struct Shared {
   typename C::XTile x[C::stages];
   typename C::WTile w[C::stages];
   typename Choose<C::tokens_on_n, Nothing, OutTile<C>[consumer_warps][2]>::type out;
   typename C::Format::WScales w_scales[C::stages];
-  struct alignas(8) Scales {
-    float x[C::tokens], w[2];
-  } scales[C::stages];
+  alignas(8) float scales[C::stages][C::tokens + 2];  // of the tokens, and then of W's parts
   float magnitudes[C::tokens_on_n ? C::tokens : 1][consumer_warps];
   Pipeline<C::stages> ring;
   WorkTile work_tiles[4];
@@ -109,11 +90,11 @@ struct Shared {
 
   // See Pipeline::release. Scales, and the tokens of mma.sync, go from cp.async to ordinary loads.
   static constexpr bool each_lane_releases =
-      EACH_LANE && !C::paired && (C::Format::block_scales || (C::Format::widens_weights && C::routed));
+      !C::paired && (C::Format::block_scales || (C::Format::widens_weights && C::routed));
 
   INLINE void init() {
-    ring.init(1 + C::threads_copy * C::producer_threads,
-              each_lane_releases ? consumer_threads : C::cluster * consumer_warps);
+    constexpr int copiers = C::routed ? C::producer_threads : C::threads_copy * scale_copiers;
+    ring.init(1 + copiers, each_lane_releases ? consumer_threads : C::cluster * consumer_warps);
     work_ring.init(1, consumer_threads + C::producer_threads);
   }
 

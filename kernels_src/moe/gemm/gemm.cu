@@ -13,7 +13,6 @@ INLINE void consume(const Params& params, Shared<C>& shared, int warp) {
   Mainloop<C> mainloop(params, shared, warp / 4);
   TileStore<C> store(params, shared, warp);
   if (!awaits_rows<C>(params)) wait_for_previous_kernel();
-  if (EARLY) let_next_kernel_start();
   for (typename Shared<C>::WorkCursor at;; at.advance()) {
     const WorkTile work = shared.take_work(at);
     if (work.expert < 0) break;
@@ -25,29 +24,24 @@ INLINE void consume(const Params& params, Shared<C>& shared, int warp) {
       const Epilogue<C> epilogue(params, shared, work, warp);
       Accumulators<C> acc;
       mainloop.multiply(acc, [&] { store.send_one(); });
-      TRACE(4);
       let_next_kernel_start();
       if constexpr (C::splits_k)
         if (work.splits > 1 && !join_splits<C>(params, work, acc)) continue;
-      TRACE(5);
       epilogue.finish(acc, store);
       announce_rows<C>(params, work);
-      TRACE(6);
     }
   }
   store.close();
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::threads, C::blocks_per_sm)
+__global__ void __launch_bounds__(C::threads, 1)
 grouped(const __grid_constant__ Params params) {
-  static_assert(C::blocks_per_sm * (sizeof(Shared<C>) + 1024) <= block_shared_bytes + 1024,
-                "the tiles do not fit in shared memory");
+  static_assert(sizeof(Shared<C>) <= block_shared_bytes, "the tiles do not fit in shared memory");
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
   const int warp = warp_id();
 
-  TRACE(0);
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == warp_size) params.w_map.prefetch();
   if (threadIdx.x == 2 * warp_size && !C::routed) params.x_map.prefetch();

@@ -1,15 +1,9 @@
-// The producer warps. One thread drives TMA; all gather routed rows and block scales.
+// The producer warps. One thread drives TMA, all gather routed rows, and some copy block scales.
 #pragma once
 
 #include "handoff.cuh"
 #include "schedule.cuh"
 
-#ifndef EARLY
-#define EARLY 0
-#endif
-#ifndef AHEAD
-#define AHEAD 8
-#endif
 namespace jc::gemm {
 
 template <class C>
@@ -29,8 +23,6 @@ class Producer {
 
   INLINE void run() {
     if (!awaits_rows<C>(params)) wait_for_previous_kernel();
-    if (EARLY) let_next_kernel_start();
-    TRACE(1);
     if (params.bands) warm_lists();
     Schedule<C> schedule(params);
     RowWaiter rows;
@@ -38,16 +30,14 @@ class Producer {
     for (typename Shared<C>::WorkCursor work_at;; work_at.advance(), is_first = false) {
       if (leads()) {
         const WorkTile next = schedule.current();
-        if (is_first) TRACE(2);
         if (awaits_rows<C>(params) && next.expert >= 0) {
-          if (is_first) load_weights_early(next, schedule);
+          if (is_first) load_weights_early(next);
           rows.wait(params, next.row_tile);
         }
         publish(next, work_at);
       }
       const WorkTile work = shared.take_work(work_at);
       if (work.expert < 0) break;
-      if (is_first) TRACE(3);
       load(work, schedule);
       let_next_kernel_start();  // no sooner, or its weights would compete with this one's first
     }
@@ -83,11 +73,9 @@ class Producer {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
   }
 
-  // While the rows are still being made, the first tile's weights fill the ring. If that leaves room,
-  // the next waves' tiles are brought into L2.
-  INLINE void load_weights_early(const WorkTile& first, const Schedule<C>& schedule) {
-    const int steps = first.stop_step - first.first_step;
-    early_stages = min(steps, C::stages);
+  // While the rows are still being made, the first tile's weights fill the ring.
+  INLINE void load_weights_early(const WorkTile& first) {
+    early_stages = min(first.stop_step - first.first_step, C::stages);
     if (thread() == 0)
 #pragma unroll 1
       for (int stage = 0; stage < early_stages; ++stage) {
@@ -95,25 +83,6 @@ class Producer {
         copy_weights(first, first.first_step + stage, stage);
       }
     __syncwarp();
-    constexpr int budget = AHEAD / C::parts;  // in steps: 128 KB, or some 5 us of an SM's share
-#pragma unroll 1
-    for (int wave = 0; wave * steps < budget; ++wave) {
-      const WorkTile work = wave ? schedule.at(blockIdx.x + wave * gridDim.x) : first;
-      if (work.expert < 0) break;
-      const int step = work.first_step + thread() / C::parts, used = wave * steps + thread() / C::parts;
-      if (early_stages <= used && used < budget && step < work.stop_step)
-        params.w_map.prefetch_box(128 * step, first_feature_of<C>(work, thread() % C::parts), 0,
-                                  work.expert);
-      __syncwarp();
-    }
-  }
-
-  // The row of X behind a row of the tile; -1 for none. Padding's routes are never read.
-  INLINE int source_of(const WorkTile& work, int token) const {
-    const int row = work.first_row + token;
-    if (row >= work.stop_row) return -1;
-    const int source = C::routed ? params.route_map[row] : row;
-    return source < params.x_rows ? source : -1;
   }
 
   INLINE void load(const WorkTile& work, Schedule<C>& schedule) {
@@ -123,16 +92,12 @@ class Producer {
     if constexpr (C::routed)
 #pragma unroll
       for (int i = 0; i < own_rows; ++i) {
-        const int row = source_of(work, i * rows_at_once + thread() / 8);
+        const int row = source_row_of<C>(params, work, i * rows_at_once + thread() / 8);
         sources.next[i] = params.x + row * params.x_stride + first_step * XTile::row_bytes +
                           thread() % 8 * 16;
         sources.exist |= (row >= 0) << i;
       }
-    int scaled[ceil_div(C::tokens, C::producer_threads)];  // the rows whose scales it copies
-    if constexpr (Format::block_scales)
-#pragma unroll
-      for (int i = 0; i < sizeof(scaled) / sizeof(int); ++i)
-        scaled[i] = source_of(work, i * C::producer_threads + thread());
+    ScaleCopier<C> scales(params, work, first_step);
 
 #pragma unroll 1
     for (int step = first_step; step < stop_step; ++step, at.advance()) {
@@ -140,9 +105,8 @@ class Producer {
       Barrier& full = shared.ring.acquire(at);
       if (thread() == 0) copy_tiles(work, step, full);
       if constexpr (C::routed) gather(sources, step);
-      if constexpr (Format::block_scales)
-        Format::template copy_scales<C>(params, shared.scales[at.stage], work, scaled, step);
-      if constexpr (C::threads_copy) full.arrive_after_copies();
+      if (Format::block_scales && !leads()) scales.copy_next(shared.scales[at.stage]);
+      if (C::routed || (Format::block_scales && !leads())) full.arrive_after_copies();
       __syncwarp();
     }
   }

@@ -3,9 +3,6 @@
 
 #include "tile.cuh"
 
-#ifndef ROTATED
-#define ROTATED 1
-#endif
 namespace jc::gemm {
 
 template <class C>
@@ -96,40 +93,7 @@ class Mainloop {
   // and then scaled into a float32 total. The next stage's scales are read while the last part's
   // wgmmas run, so that the next ones need not wait. With the tokens on N memory is the limit, and
   // there the stage is released first.
-  INLINE void multiply_e4m3_on_m(Accumulators<C>& acc) {
-    Part block;
-    const auto issue = [&](int part) {
-      wgmma_fence();
-      start(block, part, false);
-      wgmma_commit();
-    };
-    const auto promote = [&](int part, const StageScales<C>& scales) {
-      const float factors[] = {scales.x[0] * scales.w[part], scales.x[1] * scales.w[part]};
-      wgmma_wait<0>(block);
-#pragma unroll
-      for (int i = 0; i < C::part_acc; ++i) acc[part][i] += factors[row_half_of(i)] * block[i];
-    };
-    StageScales<C> scales = wait_for_scales();
-    issue(0);
-#pragma unroll 1
-    for (int step = 1; step < steps; ++step) {
-      promote(0, scales);
-      issue(1);
-      const auto used = at.next();
-      const StageScales<C> next = wait_for_scales();
-      promote(1, scales);
-      issue(0);
-      shared.release(used);
-      scales = next;
-    }
-    promote(0, scales);
-    issue(1);
-    promote(1, scales);
-    shared.release(at.next());
-  }
-
   INLINE void multiply_e4m3(Accumulators<C>& acc) {
-    if constexpr (!C::tokens_on_n && ROTATED) return multiply_e4m3_on_m(acc);
     StageScales<C> next = wait_for_scales();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {

@@ -2,8 +2,8 @@
 // the device.
 //
 // Within a band the tokens run fastest, so the tiles that run at one time share their rows of X
-// and of W in L2. Blocks claim their items from a counter, which
-// keeps such tiles in step however uneven the experts are.
+// and of W in L2. Blocks claim their items from a counter, which keeps such tiles in step
+// however uneven the experts are.
 //
 // The tiles of the last wave are split along K, where they would leave most blocks idle.
 #pragma once
@@ -29,9 +29,8 @@ class Schedule {
     }
   }
 
-  INLINE WorkTile current() const { return at(blocks() + uniform(claimed)); }
-
-  INLINE WorkTile at(int index) const {
+  INLINE WorkTile current() const {
+    const int index = blocks() + uniform(claimed);
     if (index >= items()) return {-1};
     const int steps = ceil_div(params.k, C::tile_k), slot = index - whole_tiles;
     const bool is_split = C::splits_k && slot >= 0;

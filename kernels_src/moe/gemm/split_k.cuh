@@ -19,7 +19,8 @@ INLINE bool join_splits(const Params& params, const WorkTile& work, Accumulators
   float* own = flat<C>(acc);
 #pragma unroll
   for (int i = 0; i < fours; ++i)
-    if (has_tokens(i)) place(work.slot, i) = {own[4 * i], own[4 * i + 1], own[4 * i + 2], own[4 * i + 3]};
+    if (has_tokens(i))
+      place(work.slot, i) = {own[4 * i], own[4 * i + 1], own[4 * i + 2], own[4 * i + 3]};
 
   const int tile = small_quotient(work.slot, work.splits);
   ConsumerBarrier::sync();
@@ -27,7 +28,7 @@ INLINE bool join_splits(const Params& params, const WorkTile& work, Accumulators
   if (!ConsumerBarrier::sync_any(last)) return false;
 
   // A batch's loads are in flight together.
-  constexpr int batch = clamp((C::blocks_per_sm == 2 ? 16 : 32) / fours, 1, 8);
+  constexpr int batch = clamp(32 / fours, 1, 8);
 #pragma unroll
   for (float& sum : flat<C>(acc)) sum = 0;
 #pragma unroll 1

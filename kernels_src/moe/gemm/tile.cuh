@@ -4,11 +4,6 @@
 #include "../../common/wgmma.cuh"
 #include "params.cuh"
 
-#ifdef TRACING
-#define TRACE(i) if (threadIdx.x % 256 == 0) { u64 t; asm volatile("mov.u64 %0, %globaltimer;" : "=l"(t)); ((u64*)params.w_global[1].on_device)[blockIdx.x * 8 + i] = t; }
-#else
-#define TRACE(i)
-#endif
 namespace jc::gemm {
 
 // A tile is some tokens times one or two parts of 128 rows of W. Gated, the second is the gate.
@@ -22,13 +17,22 @@ struct alignas(16) WorkTile {
   int expert;  // -1 when all is done
   int first_row, stop_row, first_feature;
 
-  // Its share of K. Where `splits` blocks share a tile, `slot` numbers the shares of all such tiles.
+  // Its share of K. Where `splits` blocks share a tile, `slot` numbers all such tiles' shares.
   int first_step, stop_step, splits, slot;
   int row_tile;
 };
 
 // a / b for an a under 2^20, in a fraction of an integer division's time.
 INLINE int small_quotient(int a, int b) { return __fdividef(a + 0.5f, b); }
+
+// The row of X behind a token of the tile; -1 for none. Padding's routes are never read.
+template <class C>
+INLINE int source_row_of(const Params& params, const WorkTile& work, int token) {
+  const int row = work.first_row + token;
+  if (row >= work.stop_row) return -1;
+  const int source = C::routed ? params.route_map[row] : row;
+  return source < params.x_rows ? source : -1;
+}
 
 // Which half of W a part comes from, and the first of its features.
 template <class C>
