@@ -37,8 +37,8 @@ def require_gpu() -> str:
 def require_agreement(ours: Any, theirs: Any, tolerance: float) -> None:
     """Guards against timing a peer that was called wrongly. Accuracy is for the tests."""
     ours, theirs = ours.float().flatten(), theirs.float().flatten()
-    if not (ours - theirs).norm() < tolerance * theirs.norm():
-        sys.exit("the two kernels disagree")
+    if not (difference := (ours - theirs).norm() / theirs.norm()) < tolerance:
+        sys.exit(f"the two kernels disagree by {difference:.1%}")
 
 
 def gpu_microseconds(contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:

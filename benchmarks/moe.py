@@ -17,6 +17,10 @@ GPT_OSS = Model(128, 2880, 2880, 4, "mxfp4")  # gpt-oss-120b
 WIDE = [it._replace(format=format) for format in ("bf16", "fp8") for it in (QWEN3, DEEPSEEK)]
 NARROW = [GPT_OSS, QWEN3._replace(format="int4")]
 
+# vLLM rounds the activations' scales up to powers of two. So its rounding errors, of about 5%, are
+# independent of ours.
+FP8_DIFFERENCE = 0.1
+
 
 def batches(model: Model, tokens: int, skew: float = 0) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Return tokens and logits. Small batches are many, so that no expert stays in L2.
@@ -40,7 +44,7 @@ def compare(title: str, models: list[Model], counts: Iterable[int], skew: float 
             inputs = batches(model, tokens, skew)
             ours = [partial(layer.ours, x, logits) for x, logits in inputs]
             theirs = [partial(peer, pad(x, (0, width - model.hidden)), it) for x, it in inputs]
-            require_agreement(ours[0](), theirs[0](), 0.06 if model.format == "fp8" else 0.02)
+            require_agreement(ours[0](), theirs[0](), FP8_DIFFERENCE if model.format == "fp8" else 0.02)
             us = gpu_microseconds({"ours": ours, "vLLM": theirs})
             ratios.append(us["vLLM"] / us["ours"])
             sizes = (f"{it:,}" for it in (model.experts, model.hidden, model.inner, tokens))
