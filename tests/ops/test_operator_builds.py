@@ -40,6 +40,7 @@ ROWS = {
         {"dtype": "bfloat16", "out_dtype": "e4m3", "orientation": "tokens_on_m", **FUSED},
         {"dtype": "e4m3", "format": "block_fp8", "out_dtype": "e4m3", **FUSED},
         {"dtype": "e4m3", "format": "block_fp8", "out_dtype": "e4m3", "routed": True},
+        {"dtype": "e4m3", "format": "block_fp8", "routed": True},
         {"dtype": "bfloat16", "format": "nvfp4", "routed": True},
         {"dtype": "bfloat16", "format": "nvfp4"},
     ],

@@ -15,21 +15,17 @@ class ScaleCopier {
   static constexpr int count = C::tokens + C::parts, own_count = ceil_div(count, scale_copiers);
 
  public:
-  INLINE ScaleCopier(const Params& params, const WorkTile& work, int first_step) {
+  INLINE ScaleCopier(const Params& params, const WorkTile& work, int first_step) : params(params) {
     if constexpr (C::Format::block_scales)
 #pragma unroll
       for (int i = 0; i < own_count; ++i) {
-        next[i] = nullptr;
-        if (const u32 part = index(i) - C::tokens; part < C::parts) {
-          next[i] = C::Format::template block_scales_of<C>(params, work, part);
-          strides[i] = 1;
-        } else if (index(i) < C::tokens) {
+        if (is_token(i)) {
           const int row = source_row_of<C>(params, work, index(i));
-          if (row >= 0) next[i] = params.x_scales + row;
-          strides[i] = params.x_scales_stride;
+          next[i] = row < 0 ? nullptr : params.x_scales + row;
+        } else {
+          next[i] = C::Format::template block_scales_of<C>(params, work, index(i) - C::tokens);
         }
-        if (!next[i]) strides[i] = 0;
-        next[i] += first_step * strides[i];
+        advance(i, first_step);
       }
   }
 
@@ -37,15 +33,26 @@ class ScaleCopier {
 #pragma unroll
     for (int i = 0; i < own_count; ++i) {
       if (index(i) < count) copy_float_async(scales[index(i)], next[i]);
-      next[i] += strides[i];
+      advance(i, 1);
     }
   }
 
  private:
-  static INLINE u32 index(int i) { return i * scale_copiers + producer_thread() - warp_size; }
+  // The first warp has no scales, and its indices are only kept in range.
+  static INLINE int index(int i) {
+    return i * scale_copiers + max(producer_thread() - warp_size, 0);
+  }
 
+  static INLINE bool is_token(int i) {
+    return (i + 1) * scale_copiers <= C::tokens || index(i) < C::tokens;
+  }
+
+  INLINE void advance(int i, int steps) {
+    if (next[i]) next[i] += steps * (is_token(i) ? params.x_scales_stride : 1);
+  }
+
+  const Params& params;
   const float* next[own_count];  // null for a zero
-  i64 strides[own_count];
 };
 
 }  // namespace jc::gemm
