@@ -40,11 +40,12 @@ def compare(title: str, models: list[Model], counts: Iterable[int], skew: float 
     for model in models:
         layer = Layer(model)
         peer, width = layer.peer()
+        tolerance = FP8_DIFFERENCE if model.format == "fp8" else 0.02
         for tokens in counts:
             inputs = batches(model, tokens, skew)
             ours = [partial(layer.ours, x, logits) for x, logits in inputs]
             theirs = [partial(peer, pad(x, (0, width - model.hidden)), it) for x, it in inputs]
-            require_agreement(ours[0](), theirs[0](), FP8_DIFFERENCE if model.format == "fp8" else 0.02)
+            require_agreement(ours[0](), theirs[0](), tolerance)
             us = gpu_microseconds({"ours": ours, "vLLM": theirs})
             ratios.append(us["vLLM"] / us["ours"])
             sizes = (f"{it:,}" for it in (model.experts, model.hidden, model.inner, tokens))
