@@ -21,7 +21,7 @@ class Converter {
     const bool needs_clearing = IsV && !gathered && !work.template has_only_valid_keys<C>(key);
     const auto to = rings.ready.after(tiles++);
     if (!H::converted && !needs_clearing && !gathered) return;
-    const auto from = rings.copied.after(H::converted ? tiles - 1 : copies++);
+    const auto from = rings.copied.after(copies++);
     Tile& tile = buffers.tiles[to.stage];
 
     rings.copied.wait(from);
