@@ -2,6 +2,7 @@
 //
 // `report` is declared and never defined, so it adds nothing to the cubin. NVRTC still returns its
 // mangled name, whose template arguments hold the constants and the types' names as integers.
+// Nothing here may be a variable: even a constexpr one would be in every cubin, and slow its load.
 namespace jitcache_probe {
 
 using word = unsigned long long;
@@ -53,19 +54,19 @@ template <class T> __device__ constexpr auto number(const T& value) {
 
 // It is reported as its kind and its 64 bits.
 enum Kind { SIGNED, UNSIGNED, REAL };
-template <class T> constexpr Kind kind_of = SIGNED;
-template <> constexpr Kind kind_of<unsigned long> = UNSIGNED;
-template <> constexpr Kind kind_of<unsigned long long> = UNSIGNED;
-template <> constexpr Kind kind_of<float> = REAL;
-template <> constexpr Kind kind_of<double> = REAL;
+template <class T> __device__ constexpr Kind kind_of() { return SIGNED; }
+template <> __device__ constexpr Kind kind_of<unsigned long>() { return UNSIGNED; }
+template <> __device__ constexpr Kind kind_of<unsigned long long>() { return UNSIGNED; }
+template <> __device__ constexpr Kind kind_of<float>() { return REAL; }
+template <> __device__ constexpr Kind kind_of<double>() { return REAL; }
 
 template <class T> __device__ constexpr long long kind(const T& value) {
-  return kind_of<decltype(number(value))>;
+  return kind_of<decltype(number(value))>();
 }
 
 template <class T> __device__ constexpr long long bits(const T& value) {
   static_assert(sizeof(number(value)) <= 8, "a constant has at most 64 bits");
-  if constexpr (kind_of<decltype(number(value))> == REAL) {
+  if constexpr (kind_of<decltype(number(value))>() == REAL) {
     return __builtin_bit_cast(long long, (double)number(value));
   } else {
     return (long long)number(value);

@@ -15,8 +15,8 @@ template <class Type_, unsigned long Count_> struct element_of<Type_[Count_]> {
   using type = typename element_of<Type_>::type;
   enum { is_array = 1 };
 };
-template <class Type_> constexpr bool is_const = false;
-template <class Type_> constexpr bool is_const<const Type_> = true;
+template <class Type_> struct is_const { enum { value = 0 }; };
+template <class Type_> struct is_const<const Type_> { enum { value = 1 }; };
 }
 """
 
@@ -50,7 +50,8 @@ def questions(cubin: bytes) -> dict[str, str]:
         traits = f"jitcache_probe::element_of<decltype(::{name})>"
         element = f"{traits}::type"
         length = f"{traits}::is_array * sizeof(::{name}) / sizeof({element})"
-        asked[name] = probe.type_question(element, [length, f"jitcache_probe::is_const<{element}>"])
+        is_const = f"jitcache_probe::is_const<{element}>::value"
+        asked[name] = probe.type_question(element, [length, is_const])
     return asked
 
 

@@ -140,6 +140,15 @@ def test_resources_are_those_of_the_entry(nvrtc, new_registry):
     assert cubin.stack_bytes > 0 and cubin.spill_bytes > 0
 
 
+def test_the_probe_leaves_nothing_in_the_cubin(nvrtc, scale_cu, new_registry):
+    """A variable would make the driver allocate and fill memory at every load."""
+    keywords = {"constants": {"real": "1.5f"}, "registry": new_registry(nvrtc=nvrtc)}
+    kernel = Kernel(scale_cu, "scale<float, 256>", **keywords)
+    cubin = kernel.compile(arch="sm_90a")
+    assert cubin.constants == {"real": 1.5}
+    assert b"jitcache_probe" not in cubin.data and b".nv.global" not in cubin.data
+
+
 def test_defines_and_constants():
     kernel = Kernel.from_source(
         "template <bool B> __global__ void k(T*) {} struct Tile { T rows[N]; };",
