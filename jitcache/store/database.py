@@ -27,6 +27,7 @@ _SETTINGS = {
     "cull_limit": 0,
     "tag_index": 1,
 }
+_ROW_OF_KEY = "SELECT rowid FROM Cache WHERE key = ? AND raw = 1"
 _NOT_DAMAGE = (
     sqlite3.SQLITE_CANTOPEN,
     sqlite3.SQLITE_FULL,
@@ -65,6 +66,23 @@ class Database:
             except (sqlite3.Error, ValueError, MemoryError) as error:
                 if str(error).startswith("no such table"):  # its creator is at work, or was killed
                     return []
+                raise self._classify(error) from None
+
+    def read_blob(self, key: str) -> bytes | None:
+        """Read a value straight into its result. A query would copy it twice more."""
+        with _lock:
+            try:
+                if not (reader := self._connect()):
+                    return None
+                reader.execute("BEGIN")  # so that no other process removes the row in between
+                try:
+                    for (row,) in reader.execute(_ROW_OF_KEY, (key,)).fetchall():
+                        with reader.blobopen("Cache", "value", row, readonly=True) as blob:
+                            return blob.read()
+                    return None
+                finally:
+                    reader.rollback()
+            except (sqlite3.Error, ValueError, MemoryError) as error:
                 raise self._classify(error) from None
 
     def execute(self, statement: str, *values: object) -> None:

@@ -20,6 +20,7 @@ _log = logging.getLogger("jitcache")
 _NAME = "name:"  # starts the rows that lead from a name key to the latest build's key
 _PTX_TABLE = "CREATE TABLE IF NOT EXISTS Ptx (cubin TEXT PRIMARY KEY, entry TEXT, text BLOB)"
 _ROWS_A_QUERY = 100
+_LARGE_BYTES = 256 * 1024  # from here on, copies cost more than a second query
 _AFTER_EVICTION = 0.9  # of the cap, so that a full cache does not evict on every store
 
 
@@ -38,7 +39,10 @@ def _link(row: str, key: str) -> bytes:
 
 @cache
 def _query(keys: int) -> str:
-    row = "SELECT {}, ifnull(CAST(value AS BLOB), x'') FROM Cache WHERE key = ? AND raw = 1"
+    """Select each key's position, with its value or, for a large one, NULL."""
+    small = "ifnull(CAST(value AS BLOB), x'')"
+    value = f"CASE WHEN length(value) > {_LARGE_BYTES} THEN NULL ELSE {small} END"
+    row = f"SELECT {{}}, {value} FROM Cache WHERE key = ? AND raw = 1"
     return " UNION ALL ".join(map(row.format, range(keys)))
 
 
@@ -194,7 +198,12 @@ class DiskStore:
         if self._resting_until and time.monotonic() < self._resting_until:
             return {}
         rows = self._database.select(_query(len(keys)), *keys)
-        return {keys[position]: record for position, record in rows}
+        records = {}
+        for position, small in rows:
+            record = self._database.read_blob(keys[position]) if small is None else small
+            if record is not None:
+                records[keys[position]] = record
+        return records
 
     def _write(self, tag: str, rows: dict[str, bytes]) -> None:
         for _ in range(2):  # the second time, into the database that replaces a damaged one

@@ -22,7 +22,7 @@ from jitcache.store.disk import DiskStore
 
 base = Cubin.from_bytes(Path("sample").read_bytes(), "disk")
 cubins = [
-    base._replace(key=f"{n:02}" * 32, params={"N": n}, data=bytes([n]) * 30_000 * n)
+    base._replace(key=f"{n:02}" * 32, params={"N": n}, data=bytes([n]) * 40_000 * n)
     for n in range(1, 9)
 ]
 open_store = lambda: DiskStore(Path("cache").absolute(), 800_000)  # too small for all eight
@@ -82,6 +82,7 @@ def zero_a_page(content, rng):
 @pytest.mark.parametrize(("damage", "rounds"), [(flip, 200), (truncate, 20), (zero_a_page, 30)])
 def test_a_damaged_database_mends(damage, rounds, tmp_path):
     cubins = [sample(n) for n in range(6)]
+    cubins[3] = cubins[3]._replace(data=bytes(300_000))  # a large entry is read in another way
 
     def serve(folder):
         store, hits = DiskStore(folder, 2**30), 0
