@@ -10,6 +10,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from ..cubin import NAME_BYTES, Cubin, peek_name
@@ -35,8 +36,8 @@ def _seal(fields: bytes, offset: int) -> bytes:
 
 
 def _probe_order(tag: bytes, slots: int) -> Iterator[int]:
-    first = int.from_bytes(tag[:8], "little")
-    return ((first + step) % slots for step in range(slots))
+    first = int.from_bytes(tag[:8], "little") % slots
+    return chain(range(first, slots), range(first))
 
 
 class Bundle:
