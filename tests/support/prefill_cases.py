@@ -152,6 +152,17 @@ def _padded(parts, multiple=1):
     return rows
 
 
+def _paged(k, v, firsts, page):
+    """Return K and V in shuffled pages, and a table that names only the pages that are needed."""
+    pages = [[_padded([part], page)[0].unflatten(0, (-1, page)) for part in it] for it in (k, v)]
+    counts = list(map(len, pages[0]))
+    order = torch.randperm(sum(counts))
+    table = torch.nn.utils.rnn.pad_sequence(list(order.split(counts)), batch_first=True)
+    starts = torch.arange(max(counts)) * page
+    used = (starts < _ints(map(len, k))[:, None]) & (starts + page > _ints(firsts)[:, None])
+    return [torch.cat(half)[order.argsort()] for half in pages], table.where(used, NOWHERE).int()
+
+
 def _lay_out(stored, firsts, layout, page):
     q, k, v = stored
     q_lens, kv_lens = _ints(map(len, q)), _ints(map(len, k))
@@ -171,15 +182,8 @@ def _lay_out(stored, firsts, layout, page):
     elif padded_q or layout == "linear":
         tensors["kv_lens"], kv = kv_lens, [_padded(k), _padded(v)]
     else:
-        kv = [_padded(half, page).unflatten(1, (-1, page)) for half in (k, v)]
-        starts = torch.arange(kv[0].shape[1]) * page
-        used = (starts < kv_lens[:, None]) & (starts + page > _ints(firsts)[:, None])
-        order = torch.randperm(used.numel())
-        kv = [half.flatten(0, 1)[order.argsort()] for half in kv]
-        tensors |= {
-            "kv_lens": kv_lens,
-            "page_table": order.view_as(used).where(used, NOWHERE).int(),
-        }
+        kv, table = _paged(k, v, firsts, page)
+        tensors |= {"kv_lens": kv_lens, "page_table": table}
     if "HND" in layout or layout in ("linear", "pool"):
         kv = [half.transpose(1, 2) for half in kv]
     if "HND" in layout or layout == "NHD":
