@@ -16,6 +16,8 @@ if find_spec("vllm"):
     from support.vllm import expert_layers
 
 FP8_ROW_ERROR = 0.08  # the tokens and the inner activations are each rounded to 3 bits
+# vLLM's choice of MXFP4 kernels reads an option from the model, which a lone layer does not have.
+ASKS_THE_MODEL = "vllm.model_executor.layers.fused_moe.oracle.mxfp4._user_moe_activation_override"
 
 
 def row_errors(rows, exact):
@@ -33,6 +35,7 @@ def run_layer(checkpoint, x, logits, folder):
 @pytest.mark.parametrize("name", expert_layers.FORMATS if find_spec("vllm") else [None])
 def test_formats(name, tmp_path, monkeypatch):
     """vLLM's own kernels confirm that the reference reads the checkpoint as the engine does."""
+    monkeypatch.setattr(ASKS_THE_MODEL, lambda: None)
     checkpoint = expert_layers.Checkpoint(name)
     x = torch.randn(20, expert_layers.HIDDEN).bfloat16()
     logits = torch.randn(20, expert_layers.EXPERTS)

@@ -22,7 +22,8 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from jitcache import ops
 from jitcache.integrations.vllm import register
 
-EXPERTS, TOP_K, HIDDEN, INNER = 8, 3, 512, 256
+EXPERTS, HIDDEN, INNER = 8, 512, 256
+TOP_K = 4  # vLLM's own router for gpt-oss needs a power of two
 E4M3 = torch.float8_e4m3fn
 _layer_numbers = itertools.count()  # vLLM wants each name once
 
