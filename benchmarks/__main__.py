@@ -7,7 +7,7 @@ import argparse
 from importlib import import_module
 from pathlib import Path
 
-from .measure import require_gpu
+from .measure import release_gpu_memory, require_gpu
 
 NAMES = (
     *("decode", "step", "drafts", "merge", "tree_mask", "prefill", "paged", "latent", "gemm"),
@@ -24,6 +24,7 @@ if unknown := set(arguments.names) - set(NAMES):
 speeds: dict[str, float] = {}
 for name in arguments.names or NAMES:
     speeds |= import_module(f"benchmarks.{name}").main() or {}
+    release_gpu_memory()
 if arguments.chart:
     if not speeds:
         parser.error("these benchmarks have no headline ratio to draw")

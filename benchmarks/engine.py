@@ -36,7 +36,7 @@ MODELS: dict[str, dict[str, Any]] = {
         "vocab_size": 16160,
     },
 }
-ROUNDS = 3
+ROUNDS = 2
 PARTS = ("attention", "experts")
 OPTIONS = {
     "load_format": "dummy",

@@ -1,5 +1,6 @@
 """How the benchmarks time things and print them."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -32,6 +33,14 @@ def require_gpu() -> str:
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU, and torch sees none")
     return torch.cuda.get_device_name()
+
+
+def release_gpu_memory() -> None:
+    """Return what torch has cached to the driver, for the benchmarks that start other processes."""
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def require_agreement(ours: Any, theirs: Any, tolerance: float) -> None:
