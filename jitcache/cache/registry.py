@@ -100,13 +100,15 @@ class Registry:
         The bundles answer; where there are none, the disk cache's latest build of that name does.
         `arch` stands in for the current device, and then no GPU is needed before the first launch.
         """
-        call = (name, arch or current_archs(), *params.items(), *map(type, params.values()))
+        archs = arch or current_archs()
+        call = (name, archs, *params.items(), *map(type, params.values()))
         try:
             return self._named[call]
         except (KeyError, TypeError):
             target = None if arch is None else parse_arch(arch)
         find = partial(self._by_name, name, canonical_params(params), target)
-        return self._named.setdefault(call, ready_to_launch(find, target))
+        launchable = ready_to_launch(find, (target,) if target else archs, target)
+        return self._named.setdefault(call, launchable)
 
     def preload(self) -> list[Cubin]:
         """Load each bundled variant's best cubin onto the current device, and return those.

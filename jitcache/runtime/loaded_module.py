@@ -25,9 +25,11 @@ class _ByTargets(dict[Sequence[str], Cubin]):
         return self.setdefault(archs, self._find(archs))
 
 
-def ready_to_launch(find: Find, arch: str | None) -> "Function | LoadedModule":
-    """Return whichever of the two the cubin turns out to be."""
-    cubin = find(first := (arch,) if arch else current_archs())
+def ready_to_launch(
+    find: Find, first: Sequence[str], arch: str | None
+) -> "Function | LoadedModule":
+    """Return whichever of the two the cubin for the targets `first` turns out to be."""
+    cubin = find(first)
     kind = LoadedModule if cubin.module else Function
     return kind(lambda archs: cubin if archs == first else find(archs), arch)
 

@@ -26,6 +26,7 @@ VERSION = 2
 _HEADER = struct.Struct("<8sIIQQ")  # magic, version, slots, entries, file size
 _SLOT = struct.Struct("<16sQI")  # start of a key, the entry's offset and size; all zero if empty
 _CRC = struct.Struct("<I")
+_CRC_OF_SEALED = 0x2144DF1C  # the CRC-32 of any bytes that end in their own
 _HEADER_SIZE = _HEADER.size + _CRC.size
 _SLOT_SIZE = _SLOT.size + _CRC.size
 
@@ -123,10 +124,9 @@ class Bundle:
 
     def _read_sealed(self, offset: int, size: int) -> bytes:
         sealed = self._read(offset, size)
-        fields = sealed[: -_CRC.size]
-        if len(sealed) != size or _seal(fields, offset) != sealed:
+        if len(sealed) != size or zlib.crc32(sealed, offset & 0xFFFFFFFF) != _CRC_OF_SEALED:
             raise self._damaged("its index fails its checksum")
-        return fields
+        return sealed[: -_CRC.size]
 
     def _read(self, offset: int, size: int) -> bytes:
         try:
