@@ -1,5 +1,6 @@
 """Loading a small cached kernel in a new process, beside CuPy's and cuda.core's caches."""
 
+import gc
 import tempfile
 import time
 from collections.abc import Callable
@@ -81,6 +82,7 @@ def time_loads(name: str, folder: str) -> str:
     import_module(module)
     driver.cuInit(0)
     driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(0)[1])
+    gc.collect()  # one that the imports have made due would take as long as 20 loads
 
     start = time.perf_counter()
     load = loader(Path(folder))
