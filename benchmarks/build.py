@@ -11,6 +11,7 @@ from jitcache.ops.catalog import OPERATORS
 from .decode import Inputs, load_xqa
 from .measure import in_new_process, print_table, require_gpu
 
+SCORE_FEATURES = {"softcap": True, "alibi": True, "mask": True}
 ROWS = {
     "prefill_attention": [
         *(
@@ -18,8 +19,11 @@ ROWS = {
             for dtype in ("bf16", "e4m3")
             for size in (64, 128, 256)
         ),
-        {"dtype": "bf16", "head_dim": 128, "softcap": True, "alibi": True, "mask": True},
+        {"dtype": "bf16", "head_dim": 128, **SCORE_FEATURES},
+        {"dtype": "bf16", "head_dim": 192, "value_dim": 128, **SCORE_FEATURES},
+        {"dtype": "bf16", "kv_dtype": "e4m3", "head_dim": 512, **SCORE_FEATURES},
     ],
+    "latent_attention": [{"dtype": "bf16", "kv_dtype": it} for it in ("auto", "fp8_ds_mla")],
     "grouped_gemm": [
         {"dtype": "bf16"},
         {
