@@ -176,10 +176,7 @@ class Cubin(NamedTuple):
                 raise ValueError("an entry fails its checksum")
             end = _PREFIX.size + length
             fields = _decode(str(record[_PREFIX.size : end], "utf-8"))[0]
-            fields["signature"] = [
-                tuple.__new__(Argument, (spelled, base, offset, size))
-                for spelled, base, offset, size in fields["signature"]
-            ]
+            fields["signature"] = [*map(Argument._make, fields["signature"])]
             optional = map(fields.get, _OPTIONAL)
             return tuple.__new__(cls, (*_in_order(fields), bytes(record[end:]), origin, *optional))
         except (struct.error, TypeError, KeyError) as error:

@@ -172,9 +172,8 @@ class Tiers:
         """Ask the bundles; where there are none, ask for the disk cache's latest build."""
         for arch in wanted.archs:
             key = name_key(wanted.name, wanted.params, arch)
-            for bundle in self.bundles:
-                for cubin in bundle.find(key):
-                    return Found(cubin)
+            for cubin in self._from_bundles(key):
+                return Found(cubin)
             if not self.bundles and (found := self.disk.get_by_name(key)):
                 return _named(found, wanted.name)
         return None
