@@ -156,7 +156,7 @@ class Consumer {
   INLINE void start_scores() {
     logits.prefetch_mask(key);
     shared.k_rings.ready.wait(k_at);
-    const Descriptor queries(shared.q[q_at.stage], group * warpgroup_rows % C::tile_q);
+    const Descriptor queries(shared.q[q_at.stage], opaque(group * warpgroup_rows % C::tile_q));
     const Descriptor keys(shared.k.tiles[k_at.stage]);
     wgmma_fence();
 #pragma unroll

@@ -31,20 +31,22 @@ class Epilogue {
 
   static INLINE bool leads_row() { return C::first_channel() + fragment_column() == 0; }
 
+  INLINE Row row_of(int half) const {
+    const TileRow<C> place(params, C::row() + 8 * half);
+    const int query = work.first_query + place.query;
+    const bool exists = C::row() + 8 * half < work.rows, padding = query >= work.q.length;
+    const OnlineSoftmax total = softmax.total(half);
+    return {half, query, work.head + place.head, exists, padding,
+            padding ? OnlineSoftmax::empty() : total};
+  }
+
+  // An array of the two rows would hide `half` from the optimiser, which would then keep the
+  // accumulators in memory through its early passes. That doubles the time of a compile.
   template <class Visit>
   INLINE void for_each_row(Visit visit) const {
-    Row rows[2];
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const TileRow<C> place(params, C::row() + 8 * r);
-      const int query = work.first_query + place.query;
-      const bool padding = query >= work.q.length;
-      const OnlineSoftmax total = softmax.total(r);
-      rows[r] = {r, query, work.head + place.head, C::row() + 8 * r < work.rows, padding,
-                 padding ? OnlineSoftmax::empty() : total};
-    }
-    visit(rows[0]);
-    visit(rows[1]);
+    const Row upper = row_of(0), lower = row_of(1);
+    visit(upper);
+    visit(lower);
   }
 
   INLINE void store_partial(const Row& row) const {
