@@ -24,6 +24,7 @@ from .measure import in_new_process, print_table, require_gpu, run_python, span
 CONFIG = Path(__file__).parent.parent / "examples/llama.json"
 BATCHES = [[1024], [16384], [*range(512, 4097, 512)]]
 NEW_TOKENS = 24
+ROUNDS = 6  # a step is bound by Python, whose speed drifts by more than the attentions differ
 RAGGED = random.Random(0).choices(range(64, 2049), k=48)  # the prompts of continuous batching
 
 
@@ -79,7 +80,7 @@ def cold_starts() -> list[tuple[str, ...]]:
 
 def rates(model: PreTrainedModel, lengths: list[int]) -> list[str]:
     runs: dict[str, list[tuple[float, ...]]] = {"jitcache": [], "sdpa": []}
-    for attention in [*runs] * 3:  # only the first round meets new lengths
+    for attention in [*runs] * ROUNDS:  # only the first round meets new lengths
         model.set_attn_implementation(attention)
         runs[attention].append(generate(model, lengths, NEW_TOKENS))
     prefill = [min(run[0] for run in own[1:]) for own in runs.values()]
