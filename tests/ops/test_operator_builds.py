@@ -50,8 +50,9 @@ ROWS = {
     ],
     "append_kv": [{"dtype": "bfloat16"}, {"dtype": "float16", "kv_dtype": "e4m3"}],
     "paged_attention": [
-        {"dtype": "bfloat16", "kv_dtype": "e4m3", "head_dim": 128},
+        *({"dtype": "bfloat16", "kv_dtype": "e4m3", "head_dim": size} for size in (96, 128, 192)),
         {"dtype": "bfloat16", "kv_dtype": "e4m3", "head_dim": 256, "softcap": True},
+        {"dtype": "bfloat16", "head_dim": 256, "softcap": True},
         {"dtype": "bfloat16", "head_dim": 64, "sinks": True},
         {"dtype": "bfloat16", "kv_dtype": "e4m3", "head_dim": 512},
     ],

@@ -95,7 +95,7 @@ class Consumer {
 
     shared.q_ring.wait(q_at);
     if constexpr (C::q_in_registers) {
-      const int row = threadIdx.x / warp_size * 16 + lane_id() % 16;
+      const int row = opaque(threadIdx.x / warp_size * 16 + lane_id() % 16);
 #pragma unroll
       for (int s = 0; s < C::score_steps; ++s) {
         const u32 address = shared.q[0].address(row, 32 * s + lane_id() / 16 * 16);
