@@ -40,38 +40,59 @@ struct WidenedFormat : PlainFormat<Input> {
     else multiply_by_warpgroup<Tokens>(loop, acc);
   }
 
+  // A stage is released as soon as it is in registers, so that its next copy starts early.
   template <int Tokens, class C>
   static INLINE void multiply_by_warp(Mainloop<C>& loop, Accumulators<C>& acc) {
+    if (!loop.has_features) return loop.skip();
+    constexpr int batch = Tokens <= 16 ? 4 : 1;  // pieces of each part that the registers hold
     const typename Own::template Reader<C> reader(loop.params);
 #pragma unroll 1
     for (int step = 0; step < loop.steps; ++step, loop.at.advance()) {
       loop.shared.ring.wait(loop.at);
       const auto& x_tile = loop.shared.x[loop.at.stage];
+      const int channels = step ? tile_k : loop.last_channels;  // K's last step is loaded first
 #pragma unroll
-      for (int channel = 0; channel < tile_k; channel += 64) {
-        if (channel == tile_k / 2 && step * tile_k + channel >= loop.channels) break;
-        uint4 x[Tokens / 8][2];  // 8 tokens by 32 channels each
+      for (int first = 0; first < tile_k; first += 64 * batch) {
+        uint4 x[batch][Tokens / 8][2];  // 8 tokens by 32 channels each
+        Piece<typename Own::Stored> pieces[batch][C::parts];
 #pragma unroll
-        for (int i = 0; i < Tokens / 4; ++i) {
-          const int byte = 2 * channel + i % 2 * 64 + lane_id() / 8 * 16;
-          x[i / 2][i % 2] = load_fragment(x_tile.address(i / 2 * 8 + lane_id() % 8, byte));
+        for (int b = 0; b < batch; ++b) {
+          const int channel = first + 64 * b;
+#pragma unroll
+          for (int part = 0; part < C::parts; ++part)
+            pieces[b][part] = read_piece(loop, reader, part, channel);
+#pragma unroll
+          for (int i = 0; i < Tokens / 4; ++i) {
+            const int byte = 2 * channel + i % 2 * 64 + lane_id() / 8 * 16;
+            x[b][i / 2][i % 2] = load_fragment(x_tile.address(i / 2 * 8 + lane_id() % 8, byte));
+          }
         }
+        if (first + 64 * batch == tile_k) loop.shared.release(loop.at);
 #pragma unroll
-        for (int part = 0; part < C::parts; ++part) {
-          Fragment16x16 w[4];
-          read_piece(loop, reader, part, channel).widen(w);
+        for (int b = 0; b < batch; ++b) {
+          const int channel = first + 64 * b;
+          if (channel == tile_k / 2 && channel >= channels) break;
 #pragma unroll
-          for (int s = 0; s < 4; ++s)
-#pragma unroll
-            for (int n = 0; n < Tokens / 8; ++n) {
-              const uint4 two = x[n][s / 2];
-              mma<Input>(reinterpret_cast<float(&)[4]>(acc[part][4 * n]), w[s],
-                         s % 2 ? uint2{two.z, two.w} : uint2{two.x, two.y});
-            }
+          for (int part = 0; part < C::parts; ++part)
+            multiply_piece(acc[part], pieces[b][part], x[b]);
         }
       }
-      loop.shared.release(loop.at);
     }
+  }
+
+  template <int Count, class Piece, int Groups>
+  static INLINE void multiply_piece(float (&acc)[Count], const Piece& piece,
+                                    const uint4 (&x)[Groups][2]) {
+    Fragment16x16 w[4];
+    piece.widen(w);
+#pragma unroll
+    for (int s = 0; s < 4; ++s)
+#pragma unroll
+      for (int n = 0; n < Groups; ++n) {
+        const uint4 two = x[n][s / 2];
+        mma<Input>(reinterpret_cast<float(&)[4]>(acc[4 * n]), w[s],
+                   s % 2 ? uint2{two.z, two.w} : uint2{two.x, two.y});
+      }
   }
 
   // While the tensor cores have one piece, the next is widened and the one after it is read.

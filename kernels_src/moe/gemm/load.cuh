@@ -80,7 +80,7 @@ class Producer {
 #pragma unroll 1
       for (int stage = 0; stage < early_stages; ++stage) {
         shared.ring.full[stage].expect(weight_bytes());
-        copy_weights(first, first.first_step + stage, stage);
+        copy_weights(first, step_in_turn(first, first.first_step + stage), stage);
       }
     __syncwarp();
   }
@@ -93,22 +93,32 @@ class Producer {
 #pragma unroll
       for (int i = 0; i < own_rows; ++i) {
         const int row = source_row_of<C>(params, work, i * rows_at_once + thread() / 8);
-        sources.next[i] = params.x + row * params.x_stride + first_step * XTile::row_bytes +
-                          thread() % 8 * 16;
+        sources.next[i] = params.x + row * params.x_stride +
+                          step_in_turn(work, first_step) * XTile::row_bytes + thread() % 8 * 16;
         sources.exist |= (row >= 0) << i;
       }
     ScaleCopier<C> scales(params, work, first_step);
 
 #pragma unroll 1
-    for (int step = first_step; step < stop_step; ++step, at.advance()) {
-      if (thread() == 0 && step == max(stop_step - 2, first_step)) schedule.claim_next();
+    for (int turn = first_step; turn < stop_step; ++turn, at.advance()) {
+      if (thread() == 0 && turn == max(stop_step - 2, first_step)) schedule.claim_next();
+      const int step = step_in_turn(work, turn);
       Barrier& full = shared.ring.acquire(at);
       if (thread() == 0) copy_tiles(work, step, full);
-      if constexpr (C::routed) gather(sources, step);
+      if constexpr (C::routed) gather(sources, step, step_in_turn(work, turn + 1));
       if (Format::block_scales && !leads()) scales.copy_next(shared.scales[at.stage]);
       if (C::routed || (Format::block_scales && !leads())) full.arrive_after_copies();
       __syncwarp();
     }
+  }
+
+  // Rows of 4-bit weights are short, and often end inside a line of L2 that starts the next row.
+  // So their steps alternate between the two ends of K, the last one first. The two reads of any
+  // line are then close in time, and it comes from memory once.
+  static INLINE int step_in_turn(const WorkTile& work, int turn) {
+    if constexpr (!(C::splits_k && Format::widens_weights)) return turn;
+    const u32 taken = turn - work.first_step;
+    return taken % 2 ? work.first_step + taken / 2 : work.stop_step - 1 - taken / 2;
   }
 
   INLINE int weight_bytes() const {
@@ -144,7 +154,7 @@ class Producer {
     }
   }
 
-  INLINE void gather(Sources& sources, int step) const {
+  INLINE void gather(Sources& sources, int step, int next_step) const {
 #pragma unroll
     for (int slab = 0; slab < XTile::slabs; ++slab) {
       const int in_tile = slab * 128 + thread() % 8 * 16;
@@ -156,7 +166,7 @@ class Producer {
         copy_async(first + i * rows_at_once * 128, sources.next[i] + slab * 128, exist >> i & 1);
     }
 #pragma unroll
-    for (const u8*& next : sources.next) next += XTile::row_bytes;
+    for (const u8*& next : sources.next) next += (next_step - step) * XTile::row_bytes;
   }
 
   const Params& params;

@@ -28,7 +28,8 @@ class Mainloop {
     steps = C::splits_k ? uniform(work.stop_step - work.first_step) : ceil_div(params.k, C::tile_k);
     if constexpr (Format::widens_weights) {
       tokens = uniform(work.stop_row - work.first_row);
-      channels = params.k - uniform(work.first_step) * C::tile_k;
+      last_channels = params.k - uniform(work.stop_step - 1) * C::tile_k;
+      has_features = uniform(work.first_feature) + first_m < params.features;
     }
   }
 
@@ -127,7 +128,9 @@ class Mainloop {
   Shared<C>& shared;
   const int first_m;
   int steps;
-  int tokens, channels;  // that the tile has, and that K has from its first step on
+  int tokens;         // that the tile has
+  int last_channels;  // that K has from the tile's last step on
+  bool has_features;  // whether any of this warpgroup's rows of W exist
   typename Shared<C>::Cursor at;
 };
 

@@ -40,7 +40,7 @@ class WidenedFormat(PlainFormat):
     dtypes: tuple[str, ...] = DTYPES_16BIT
     token_form = "arranged"
     widens_weights = True
-    l2_promotion = 64
+    l2_promotion = 128
 
     def companions(self, dtype: str) -> list[Build]:
         return [Build(ARRANGE, {"dtype": dtype, "from_nvfp4": False})]
