@@ -17,6 +17,7 @@ attention(const __grid_constant__ KvCache cache, const __grid_constant__ Params 
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
   const int warp = warp_id(), role = warp - 4 * C::consumers;
 
+  // Without `opaque`, heads of 256 with a soft cap spill a register under NVRTC 13.0.
   if (opaque(threadIdx.x) == 0) shared.init(cache.is_gathered());
   if (threadIdx.x == warp_size) {
     params.q_map.prefetch();

@@ -50,7 +50,8 @@ struct WidenedFormat : PlainFormat<Input> {
     for (int step = 0; step < loop.steps; ++step, loop.at.advance()) {
       loop.shared.ring.wait(loop.at);
       const auto& x_tile = loop.shared.x[loop.at.stage];
-      const int channels = step ? tile_k : loop.last_channels;  // K's last step is loaded first
+      // Only K's last step can be short, and Producer::step_in_turn loads that one first.
+      const int channels = step ? tile_k : loop.last_channels;
 #pragma unroll
       for (int first = 0; first < tile_k; first += 64 * batch) {
         uint4 x[batch][Tokens / 8][2];  // 8 tokens by 32 channels each
