@@ -149,9 +149,11 @@ class _Compilable(Generic[Launchable]):
         registry = self._registry or default_registry()
         call = (registry, arch or current_archs(), *params.items(), *map(type, params.values()))
         try:
-            return self._specialized[call]
-        except (KeyError, TypeError):
-            arch = None if arch is None else parse_arch(arch)
+            if known := self._specialized.get(call):
+                return known
+        except TypeError:  # a parameter cannot be hashed, and is refused below
+            pass
+        arch = None if arch is None else parse_arch(arch)
         launchable = self._launchable(partial(registry._get, self._template, params), arch)
         return self._specialized.setdefault(call, launchable)
 

@@ -65,7 +65,7 @@ def build_winners(
         variant, tiers = winner.chosen, registry._tiers
         cubin = registry._get(variant.template, variant.params, [variant.arch])
         sources = Sources(winner.template)
-        if winner.edits() or sources.changes(cubin):
+        if winner.edits() or not sources.match(cubin):
             raise Error(f"{winner} is stale: its files were edited during the build")
         entry = as_winner(cubin, winner.tuning, sources, [winner.seen])
         if not tiers.winner(winner.tuning["problem"], winner.template, sources):

@@ -103,9 +103,11 @@ class Registry:
         archs = arch or current_archs()
         call = (name, archs, *params.items(), *map(type, params.values()))
         try:
-            return self._named[call]
-        except (KeyError, TypeError):
-            target = None if arch is None else parse_arch(arch)
+            if known := self._named.get(call):
+                return known
+        except TypeError:  # a parameter cannot be hashed, and is refused below
+            pass
+        target = None if arch is None else parse_arch(arch)
         find = partial(self._by_name, name, canonical_params(params), target)
         launchable = ready_to_launch(find, (target,) if target else archs, target)
         return self._named.setdefault(call, launchable)

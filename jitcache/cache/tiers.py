@@ -1,8 +1,7 @@
 """A registry's memory, bundles, disk cache and remote, and the order in which they are searched."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from .. import settings
@@ -77,7 +76,8 @@ class Tiers:
         for arch in archs if self.bundles else archs[:1]:
             variant = best.for_arch(arch)
             request = requests[arch] = request_key(variant, sources)
-            if found := self._in_memory_or_bundles(request, variant, sources):
+            found = self._in_memory(request, sources)
+            if found := found or self._bundled_build(request, variant, sources):
                 return _named(found, name)
         if not (toolchain := self.installed_for(best.template)):
             return None
@@ -110,11 +110,10 @@ class Tiers:
     def winner(self, problem: Problem, template: Template, sources: Sources | None) -> Found | None:
         """Return the winner for these very files; where they are not here, a bundle's."""
         if not sources:
-            return next(map(Found, self._from_bundles(problem_key(problem, template.name))), None)
+            return self._bundled(problem_key(problem, template.name))
         request = winner_key(problem, sources)
-        for found in chain(self._memory.get(request, ()), map(Found, self._from_bundles(request))):
-            if not sources.changes(found.cubin):
-                return _named(found, template.name)
+        if found := self._in_memory(request, sources) or self._bundled(request, sources.match):
+            return _named(found, template.name)
         if not self.installed_toolchain:
             return None
         key = self.build_key(request, sources)
@@ -131,7 +130,7 @@ class Tiers:
             key = self.build_key(tuned.cubin.request, sources)
             keys, first = _walk(self.remote.get, key, sources)
             first = first or self.remote.put_first(keys[-1], tuned.cubin, tuned.seconds)
-            if first and not sources.changes(first.cubin):
+            if first and sources.match(first.cubin):
                 tuned = _named(first, tuned.cubin.name)
         return self._keep_on_disk(tuned, sources)
 
@@ -146,15 +145,14 @@ class Tiers:
         """Keep a build that is being served in memory, and make it the latest of its name."""
         cubin = found.cubin
         if cubin.origin != "memory" and cubin.search is not None:
-            in_memory = Found(cubin.served_from("memory"), found.key)
-            self._memory.setdefault(cubin.request, []).insert(0, in_memory)
+            self._memory.setdefault(cubin.request, []).insert(0, found)
         if found.key and not found.is_latest:
             self.disk.make_latest(found.key, cubin.name_key)
 
     def is_current(self, cubin: Cubin, variant: Variant, sources: Sources) -> bool:
         """Whether a bundle's cubin is what a compile of these files would give."""
         if cubin.search is not None:
-            return cubin.request == request_key(variant, sources) and not sources.changes(cubin)
+            return cubin.request == request_key(variant, sources) and sources.match(cubin)
         scan = self.legacy_scan(sources)
         return cubin.request == scan.request_key(variant) and not scan.doubt(variant, cubin)
 
@@ -162,18 +160,16 @@ class Tiers:
         """Return a bundle's build of a kernel whose source is not here."""
         for variant in map(best.for_arch, archs):
             key = name_key(best.template.name, best.params, variant.arch)
-            for cubin in self._from_bundles(key):
-                doubted = cubin.search is None and doubt_of_recipe(variant)
-                if cubin.recipe == variant.recipe and not doubted:
-                    return Found(cubin)
+            if found := self._bundled(key, partial(_has_recipe, variant)):
+                return found
         return None
 
     def by_name(self, wanted: Wanted) -> Found | None:
         """Ask the bundles; where there are none, ask for the disk cache's latest build."""
         for arch in wanted.archs:
             key = name_key(wanted.name, wanted.params, arch)
-            for cubin in self._from_bundles(key):
-                return Found(cubin)
+            if found := self._bundled(key):
+                return found
             if not self.bundles and (found := self.disk.get_by_name(key)):
                 return _named(found, wanted.name)
         return None
@@ -188,26 +184,32 @@ class Tiers:
         stores: list[Store] = [*self.bundles, *([self.disk] if with_disk else [])]
         return Explainer(stores, self.installed_for, self.legacy_scan)
 
-    def _in_memory_or_bundles(
-        self, request: str, variant: Variant, sources: Sources
-    ) -> Found | None:
+    def _in_memory(self, request: str, sources: Sources) -> Found | None:
         for found in self._memory.get(request, ()):
-            if not sources.changes(found.cubin):
-                return found
-        for bundle in self.bundles:
-            for cubin in bundle.find(request):
-                if not sources.changes(cubin):
-                    return Found(cubin)
-            # A legacy key takes a scan, so it is made only for a bundle that shows a legacy entry.
-            name = name_key(variant.template.name, variant.params, variant.arch)
-            if any(it and it.search is None for it in (bundle.first, bundle.get(name))):
-                for cubin in bundle.find(self.legacy_scan(sources).request_key(variant)):
-                    if self.is_current(cubin, variant, sources):
-                        return Found(cubin)
+            if sources.match(found.cubin):
+                return Found(found.cubin.served_from("memory"), found.key)
         return None
 
-    def _from_bundles(self, key: str) -> Iterator[Cubin]:
-        return (cubin for bundle in self.bundles for cubin in bundle.find(key))
+    def _bundled(self, key: str, fits: Callable[[Cubin], bool] | None = None) -> Found | None:
+        for bundle in self.bundles:
+            if cubin := bundle.get(key, fits):
+                return Found(cubin)
+        return None
+
+    def _bundled_build(self, request: str, variant: Variant, sources: Sources) -> Found | None:
+        for bundle in self.bundles:
+            cubin = bundle.get(request, sources.match) or self._legacy(bundle, variant, sources)
+            if cubin:
+                return Found(cubin)
+        return None
+
+    def _legacy(self, bundle: Bundle, variant: Variant, sources: Sources) -> Cubin | None:
+        """A legacy key takes a scan, so it is made only for a bundle that shows a legacy entry."""
+        name = name_key(variant.template.name, variant.params, variant.arch)
+        if not any(it and it.search is None for it in (bundle.first, bundle.get(name))):
+            return None
+        request = self.legacy_scan(sources).request_key(variant)
+        return bundle.get(request, lambda cubin: self.is_current(cubin, variant, sources))
 
     def _keep_on_disk(self, found: Found, sources: Sources, ptx: str = "") -> Found:
         keys, _ = _walk(self.disk.get, self.build_key(found.cubin.request, sources), sources)
@@ -235,6 +237,11 @@ def _walk(
     while (found := get(keys[-1])) and (changes := sources.changes(found.cubin)):
         keys.append(digest(keys[-1], [*changes.items()]))
     return keys, found
+
+
+def _has_recipe(variant: Variant, cubin: Cubin) -> bool:
+    doubted = cubin.search is None and doubt_of_recipe(variant)
+    return cubin.recipe == variant.recipe and not doubted
 
 
 def _named(found: Found, name: str) -> Found:

@@ -43,4 +43,4 @@ def with_keys(
     if search or len(files) > 1:
         key = digest(key, [*files.items()], [*search.items()])
     cubin = cubin._replace(key=key, request=request, files=files, search=search)
-    return None if sources.changes(cubin) else cubin
+    return cubin if sources.match(cubin) else None

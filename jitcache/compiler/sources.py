@@ -92,6 +92,10 @@ class Sources:
         except FileNotFoundError:
             return None
 
+    def match(self, cubin: Cubin | Seen) -> bool:
+        """Whether the cubin's compile found what is there now."""
+        return not self.changes(cubin)
+
     def changes(self, cubin: Cubin | Seen) -> dict[str, str]:
         """Return what is there now, for each place at which the cubin's compile found otherwise.
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -63,3 +64,10 @@ class Signature:
                 place = f"argument {i + 1} ({self._arguments[i].type})"
                 raise UsageError(f"{self._name}: {place}: {error}") from None
         self.layout.pack_into(data, 0, *values)
+
+
+class PerThread(threading.local):
+    """Gives each thread a `buffer` of its own, so that none packs over another's launch."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.buffer = signature.new_buffer()

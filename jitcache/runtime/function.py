@@ -1,6 +1,5 @@
 """Function: a variant that is ready to launch."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -9,7 +8,7 @@ from ..arch import compatible_archs
 from ..cubin import Cubin
 from ..errors import UsageError
 from . import driver
-from .arguments import ArgumentBuffer, Signature, flattened
+from .arguments import ArgumentBuffer, PerThread, Signature, flattened
 from .arrays import may_name_a_stream, wait_for
 from .frameworks import current_device, device_and_stream, stream_getter, stream_handle
 from .launcher import Preset, write_launcher
@@ -58,7 +57,6 @@ class Function(partial[None]):
         self._cubins: dict[int, Cubin] = {}  # by device
         self._launchers: dict[tuple[type, ...], Callable[..., None]] = {}
         self._configs: dict[tuple[Any, ...], tuple[Any, Any]] = {}
-        self._thread = threading.local()
         self._use(self._first_launch)
         self.cubin: Cubin = find((arch,)) if arch else self.load_on(current_device()).cubin
         """The cubin for the architecture or device that the function was made for."""
@@ -149,7 +147,7 @@ class Function(partial[None]):
         self._switch_launcher(args)(*args, **keywords)
 
     def _switch_launcher(self, args: tuple[Any, ...]) -> Callable[..., None]:
-        """Make ready the fast path for this thread and for arguments of these types."""
+        """Make ready the fast path for arguments of these types."""
         kinds = tuple(map(type, args))
         if kinds not in self._launchers:
             self._signature.check_count(len(kinds))
@@ -162,8 +160,6 @@ class Function(partial[None]):
                 configure=self._configure,
                 general=self._general_launch,
             )
-        if not hasattr(self._thread, "buffer"):
-            self._thread.buffer = self._signature.new_buffer()
         return self._use(self._launchers[kinds])
 
     def _use(self, launcher: Callable[..., None]) -> Callable[..., None]:
@@ -211,6 +207,10 @@ class Function(partial[None]):
     @cached_property
     def _signature(self) -> Signature:
         return Signature(self.cubin)
+
+    @cached_property
+    def _thread(self) -> PerThread:
+        return PerThread(self._signature)
 
 
 def _parameters(cubin: Cubin) -> list[tuple[str, int]]:

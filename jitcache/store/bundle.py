@@ -10,7 +10,6 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 
 from ..cubin import NAME_BYTES, Cubin, peek_name
@@ -36,9 +35,10 @@ def _seal(fields: bytes, offset: int) -> bytes:
     return fields + _CRC.pack(zlib.crc32(fields, offset & 0xFFFFFFFF))
 
 
-def _probe_order(tag: bytes, slots: int) -> Iterator[int]:
+def _probes(tag: bytes, slots: int) -> range:
+    """Return the slots in which a key is looked for, in order and modulo `slots`."""
     first = int.from_bytes(tag[:8], "little") % slots
-    return chain(range(first, slots), range(first))
+    return range(first, first + slots)
 
 
 class Bundle:
@@ -83,19 +83,21 @@ class Bundle:
             if name is None or wanted(name):
                 yield self._entry(offset, size)
 
-    def get(self, key: str) -> Cubin | None:
-        """Return the cubin with this name key."""
-        return next(self.find(key), None)
+    def get(self, key: str, fits: Callable[[Cubin], bool] | None = None) -> Cubin | None:
+        """Return the first cubin with this key that `fits`.
 
-    def find(self, key: str) -> Iterator[Cubin]:
-        """Yield the cubins with this key. Builds that differ only in headers share a request."""
+        A name key has one cubin. Builds that differ only in headers share a request key.
+        """
         wanted = bytes.fromhex(key[:32])
-        for index in _probe_order(wanted, self._slots):
-            tag, offset, size = self._slot(index)
+        for probe in _probes(wanted, self._slots):
+            tag, offset, size = self._slot(probe % self._slots)
             if not size:
                 break
             if tag == wanted:
-                yield self._entry(offset, size)
+                cubin = self._entry(offset, size)
+                if fits is None or fits(cubin):
+                    return cubin
+        return None
 
     @cached_property
     def first(self) -> Cubin | None:
@@ -170,7 +172,8 @@ def write_bundle(path: str | os.PathLike[str], cubins: Iterable[Cubin]) -> int:
     for name, cubin in sorted(by_name.items()):
         records.append(cubin.to_bytes())
         for tag in (bytes.fromhex(key[:32]) for key in (cubin.request, name)):
-            free = next(index for index in _probe_order(tag, len(slots)) if not slots[index][2])
+            order = (probe % len(slots) for probe in _probes(tag, len(slots)))
+            free = next(index for index in order if not slots[index][2])
             slots[free] = (tag, offset, len(records[-1]))
         offset += len(records[-1])
 

@@ -86,6 +86,6 @@ def as_winner(cubin: Cubin, tuning: Tuning, sources: Sources, others: Iterable[S
     for other in others:
         files |= other.files
         search |= other.search or {}
-    if not sources.changes(Seen(files, search)):  # or they reached one file by different names
+    if sources.match(Seen(files, search)):  # or they reached one file by different names
         cubin = cubin._replace(files=files, search=search)
     return cubin._replace(request=winner_key(tuning["problem"], sources), tuning=tuning)
