@@ -51,6 +51,8 @@ def bundle_paths(given: StrPath | Iterable[StrPath] | None) -> list[str]:
 def remote_location(given: StrPath | None) -> str | None:
     """Return an `s3://` URL or an absolute path. No error quotes a value: it may hold a secret."""
     text = environment("JITCACHE_REMOTE") if given is None else os.fspath(given)
+    if not text:
+        return None
     if re.fullmatch(r"s3://[\w.\-]+(/[\w.\-=+]+)*/?", text, re.ASCII):
         return text.removesuffix("/")
     if text.startswith("file:///"):
@@ -62,7 +64,7 @@ def remote_location(given: StrPath | None) -> str | None:
             "JITCACHE_REMOTE is neither a folder nor like s3://bucket/prefix; a server's address "
             "goes in AWS_ENDPOINT_URL, and its keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         )
-    return os.path.abspath(expand_home(text)) if text else None
+    return os.path.abspath(expand_home(text))
 
 
 def host_name() -> str | None:
