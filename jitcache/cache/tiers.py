@@ -83,10 +83,8 @@ class Tiers:
             return None
         for arch in archs:
             request = requests.get(arch) or request_key(best.for_arch(arch), sources)
-            get = partial(self.disk.get, name=name_key(name, best.params, arch))
-            (*passed, _), found = _walk(get, build_key(request, toolchain), sources)
-            if found:
-                self.disk.touch(passed)  # they lead to it, so they must not be evicted first
+            key = build_key(request, toolchain)
+            if found := self._on_disk(key, sources, name_key(name, best.params, arch)):
                 return _named(found, name)
         return None
 
@@ -117,10 +115,8 @@ class Tiers:
         if not self.installed_toolchain:
             return None
         key = self.build_key(request, sources)
-        (*passed, _), kept = _walk(self.disk.get, key, sources)
-        if kept:
-            self.disk.touch(passed)
-        elif self.remote and (kept := _walk(self.remote.get, key, sources)[1]):
+        kept = self._on_disk(key, sources)
+        if not kept and self.remote and (kept := _walk(self.remote.get, key, sources)[1]):
             kept = kept if self._read_only else self._keep_on_disk(kept, sources)
         return kept and _named(kept, template.name)
 
@@ -210,6 +206,12 @@ class Tiers:
             return None
         request = self.legacy_scan(sources).request_key(variant)
         return bundle.get(request, lambda cubin: self.is_current(cubin, variant, sources))
+
+    def _on_disk(self, key: str, sources: Sources, name: str | None = None) -> Found | None:
+        keys, found = _walk(lambda it: self.disk.get(it, name), key, sources)
+        if found and len(keys) > 1:
+            self.disk.touch(keys[:-1])  # they lead to it, so they must not be evicted first
+        return found
 
     def _keep_on_disk(self, found: Found, sources: Sources, ptx: str = "") -> Found:
         keys, _ = _walk(self.disk.get, self.build_key(found.cubin.request, sources), sources)

@@ -53,6 +53,7 @@ class Database:
 
     def __init__(self, folder: Path, read_only: bool) -> None:
         self.path = folder / "cache.db"
+        self._filename = str(self.path)  # each read asks for its status, and a Path is slower
         self._read_only = read_only
         self._identity: tuple[int, int] | None = None
         self._reader: sqlite3.Connection | None = None
@@ -127,7 +128,7 @@ class Database:
 
     def _identify(self) -> tuple[int, int] | None:
         try:
-            return os.getpid(), os.stat(self.path).st_ino
+            return os.getpid(), os.stat(self._filename).st_ino
         except (FileNotFoundError, NotADirectoryError):
             return None
 
