@@ -5,7 +5,6 @@ import json
 import re
 import struct
 from collections.abc import Mapping
-from functools import partial
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -151,7 +150,7 @@ class Cubin(NamedTuple):
         kernels = {}
         for written, fields in self.module["entries"].items():
             kernel = self._replace(module=None, **fields)
-            kernels[written] = kernel._replace(signature=[*map(_argument, kernel.signature)])
+            kernels[written] = kernel._replace(signature=[*map(Argument._make, kernel.signature)])
         return kernels
 
     def served_from(self, origin: Origin) -> "Cubin":
@@ -177,14 +176,13 @@ class Cubin(NamedTuple):
                 raise ValueError("an entry fails its checksum")
             end = _PREFIX.size + length
             fields = _decode(str(record[_PREFIX.size : end], "utf-8"))[0]
-            fields["signature"] = [*map(_argument, fields["signature"])]
+            fields["signature"] = [*map(Argument._make, fields["signature"])]
             optional = map(fields.get, _OPTIONAL)
             return tuple.__new__(cls, (*_in_order(fields), bytes(record[end:]), origin, *optional))
         except (struct.error, TypeError, KeyError) as error:
             raise ValueError(f"an entry is malformed ({error})") from None
 
 
-_argument = partial(tuple.__new__, Argument)  # as `Argument._make`, with no Python call
 _decode = json.JSONDecoder().raw_decode
 _in_order = itemgetter(*Cubin._fields[: Cubin._fields.index("data")])
 _ORIGIN = Cubin._fields.index("origin")

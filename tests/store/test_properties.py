@@ -134,3 +134,10 @@ def test_the_elf_reader_on_random_signatures(seed):
         except ValueError:  # and nothing else
             refused += 1
     assert refused > 100
+
+
+@pytest.mark.parametrize("argument", [["int", "int", 0], ["int", "int", 0, 4, "more"]])
+def test_an_argument_of_another_shape_is_refused(argument):
+    record = sample(0)._replace(signature=[argument]).to_bytes()
+    with pytest.raises(ValueError, match="malformed"):
+        Cubin.from_bytes(record, "disk")
